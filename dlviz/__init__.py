@@ -1,0 +1,1 @@
+from .loader.interface import UnorderedLoader

@@ -1,0 +1,1 @@
+"""`UnorderedLoader`. docs/architecture.md shows how the files here fit together."""

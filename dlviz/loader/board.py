@@ -1,0 +1,134 @@
+"""The work queue: one table of tasks in shared memory, from which any worker takes the next.
+
+    EMPTY --post--> QUEUED --claim--> RUNNING --finish--> DONE --collect--> EMPTY
+
+The training process posts tasks well in advance, and workers claim and finish them without its
+help, so a training step that holds the GIL stalls nobody. A row's state is written last and the
+lock dies with its holder, so a worker may be killed between any two lines.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import system
+from .heap import Region
+from .schedule import Allowance, Task
+from .system import SharedFile
+
+EMPTY, QUEUED, RUNNING, DONE = range(4)
+STATE, TICKET, BATCH, PRIORITY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(10)  # per task
+PLACE, DEADLINE, ASLEEP = range(3)  # per worker
+ROOM, SLOTS, OLDEST, WAITING, TURNS = range(5)  # for all
+
+
+class Board:
+    def __init__(self, rows: int, workers: int) -> None:
+        self.__setstate__((rows, workers, SharedFile.create(system.memory_folder())))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.tasks.shape[1], len(self.workers), self.file
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        rows, workers, self.file = state
+        size = 8 * (8 + 8 * workers + 10 * rows)  # a cache line for each worker
+        self.file.reserve(0, size)
+        cells = np.frombuffer(self.file.map(size), np.float64)
+        self.header = cells[:8]
+        self.workers = cells[8 : 8 + 8 * workers].reshape(workers, 8)
+        self.tasks = cells[8 + 8 * workers :].reshape(10, rows)
+
+    def _region(self, row: int) -> Region:
+        return Region(*map(int, self.tasks[ROW:, row].tolist()))
+
+    def _startable(self) -> np.ndarray:
+        """Return the rows that the prefetch budget lets a worker start."""
+        states = self.tasks[STATE]
+        rows = np.flatnonzero(states == QUEUED)
+        if len(rows):
+            allowance = Allowance(*self.header[: OLDEST + 1].tolist())
+            nbytes = self.tasks[NBYTES][states == DONE].sum()
+            if not allowance.has_room(nbytes, np.count_nonzero(states >= RUNNING)):
+                rows = rows[self.tasks[BATCH, rows] == allowance.oldest]
+        return rows
+
+    # The workers' side
+
+    def claim(self, worker: int) -> tuple[int, int, Region] | None:
+        """Return the most urgent task's row, ticket and job, or None to sleep until woken."""
+        with self.file.locked():
+            rows = self._startable()
+            self.workers[worker, ASLEEP] = not len(rows)
+            if not len(rows):
+                return None
+            row = int(rows[self.tasks[PRIORITY, rows].argmin()])
+            self.tasks[WORKER, row] = worker
+            self.tasks[STATE, row] = RUNNING
+        return row, int(self.tasks[TICKET, row]), self._region(row)
+
+    def finish(self, row: int, report: Region, nbytes: int) -> bool:
+        """Leave a task's report, and return whether the training process needs waking."""
+        with self.file.locked():
+            self.header[TURNS] += 1
+            self.tasks[NBYTES:, row] = nbytes, self.header[TURNS], *report
+            self.tasks[STATE, row] = DONE
+            waiting, self.header[WAITING] = self.header[WAITING], False
+        return bool(waiting)
+
+    # The training process's side
+
+    def post(self, tasks: list[tuple[int, Task, Region]], allowance: Allowance) -> list[int]:
+        """Queue (ticket, task, job) triples, and return the workers that need waking."""
+        with self.file.locked():
+            self.header[: OLDEST + 1] = allowance
+            if tasks:
+                rows = np.flatnonzero(self.tasks[STATE] == EMPTY)[: len(tasks)]
+                cells = [(QUEUED, n, t.batch, t.priority, -1, 0, 0, *job) for n, t, job in tasks]
+                self.tasks[:, rows] = np.array(cells).T
+            asleep = np.flatnonzero(self.workers[:, ASLEEP])
+            if len(asleep):
+                asleep = asleep[: len(self._startable())]
+                self.workers[asleep, ASLEEP] = False
+        return asleep.tolist()
+
+    def collect(self, *, or_wait: bool) -> list[tuple[int, Region]]:
+        """Take the finished tasks' tickets and reports. If there are none, ask to be woken."""
+        with self.file.locked():
+            rows = np.flatnonzero(self.tasks[STATE] == DONE)
+            self.header[WAITING] = or_wait and not len(rows)
+            if not len(rows):
+                return []
+            self.header[ROOM] -= self.tasks[NBYTES, rows].sum()
+            self.header[SLOTS] -= len(rows)
+            self.tasks[STATE, rows] = EMPTY
+        rows = rows[self.tasks[TURN, rows].argsort()]
+        return [(int(self.tasks[TICKET, row]), self._region(row)) for row in rows]
+
+    def running(self, worker: int) -> tuple[int | None, int, float]:
+        """Return a worker's ticket, its place in the batch, and when that sample is overdue."""
+        place, deadline = self.workers[worker, :ASLEEP].tolist()
+        tickets = self.tasks[TICKET, self._held_by(worker)]
+        return (int(tickets[0]), int(place), deadline) if len(tickets) else (None, -1, math.inf)
+
+    def _held_by(self, worker: int) -> np.ndarray:
+        return (self.tasks[STATE] == RUNNING) & (self.tasks[WORKER] == worker)
+
+    def reset(self, worker: int) -> None:
+        """Forget whatever a worker that is not running has left here."""
+        with self.file.locked():
+            self.tasks[STATE, self._held_by(worker)] = EMPTY
+            self.workers[worker, : ASLEEP + 1] = -1, math.inf, False
+
+    def withdraw(self) -> list[int]:
+        """Take back the tasks that no worker has started, and return their tickets."""
+        with self.file.locked():
+            queued = self.tasks[STATE] == QUEUED
+            self.tasks[STATE, queued] = EMPTY
+        return [int(ticket) for ticket in self.tasks[TICKET, queued]]
+
+    def close(self) -> None:
+        del self.header, self.workers, self.tasks
+        self.file.close()

@@ -1,0 +1,258 @@
+"""Owns the worker processes and what they share. Whatever it starts, `close` ends."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing import connection, resource_tracker
+from typing import Any, NamedTuple
+
+from . import transport, worker
+from .board import DEADLINE, Board
+from .failure import Failure
+from .fetch import Job, Result
+from .heap import Heap
+from .schedule import Allowance, Task
+from .shipping import Shipment
+from .system import SharedFile
+
+CHECK_SECONDS = 0.1  # how often to look for dead and stuck workers
+GRACE_SECONDS = 2.0  # for a worker to end by itself
+MOST_IDLE_DEATHS = 8  # for each worker, with no task finished in between
+
+
+class Started(NamedTuple):
+    worker: int
+    start: float
+    end: float
+
+
+class Finished(NamedTuple):
+    ticket: int
+    result: Result
+    spilled: bool
+
+
+class Lost(NamedTuple):
+    """A worker died, or was ended because it was stuck."""
+
+    worker: int
+    ticket: int | None
+    place: int
+    how: str  # the cause of death, or the stack where it was stuck
+    stuck: bool
+
+
+@dataclass
+class _Worker:
+    process: Any
+    pipe: Any
+    start: float
+    ready: bool = False
+
+
+class Pool:
+    def __init__(
+        self, setup: worker.Setup, context: Any, seed: int, most_tasks: int, budget: int
+    ) -> None:
+        self.setup, self._context, self._seed = setup, context or multiprocessing, seed
+        rows = most_tasks + setup.workers  # each worker may still be on an abandoned task
+        self.board, self.heap = Board(rows, setup.workers), Heap(6 * rows + 256, budget)
+        self._stacks = SharedFile.create()
+        self._workers: dict[int, _Worker] = {}
+        self._tickets, self._starts = itertools.count(1), itertools.count()
+        self._checked, self._idle_deaths, self.pid = -math.inf, 0, os.getpid()
+        self.close = weakref.finalize(
+            self, _close, self.pid, self._workers, self.board, self.heap, self._stacks
+        )
+
+    @property
+    def is_starting(self) -> bool:
+        return not all(each.ready for each in self._workers.values())
+
+    def post(self, jobs: list[tuple[Task, Job]], allowance: Allowance) -> list[int]:
+        """Queue jobs and return their tickets, which own any memory until `heap.free`."""
+        posts = []
+        for task, job in jobs:
+            ticket = next(self._tickets)
+            posts.append((ticket, task, self.heap.put(ticket, transport.dumps(job))))
+        for id in self.board.post(posts, allowance):
+            with contextlib.suppress(OSError):  # a death is noticed by `poll`
+                self._workers[id].pipe.send_bytes(worker.WAKE)
+        return [ticket for ticket, *_ in posts]
+
+    def withdraw(self) -> None:
+        for ticket in self.board.withdraw():
+            self.heap.free(ticket)
+
+    def poll(self, *, wait: bool) -> list[Started | Finished | Lost]:
+        """Return what has happened. With `wait`, give it a moment to happen."""
+        if len(self._workers) < self.setup.workers:
+            for id in sorted(set(range(self.setup.workers)) - self._workers.keys()):
+                self._start(id)
+        events: list[Started | Finished | Lost] = [*self._collect(or_wait=wait)]
+        if wait and not events:
+            events += self._check(CHECK_SECONDS)
+            events += self._collect(or_wait=False)
+        elif self.is_starting or time.perf_counter() > self._checked + CHECK_SECONDS:
+            events += self._check(0)
+        return events
+
+    def _collect(self, *, or_wait: bool) -> Iterator[Finished]:
+        for ticket, region in self.board.collect(or_wait=or_wait):
+            result = pickle.loads(self.heap.copy(region).data)
+            self.heap.free_region(region)
+            self._idle_deaths = 0
+            regions = [region, *(result.value.regions if result.value else ())]
+            yield Finished(ticket, result, not all(map(self.heap.is_mapped, regions)))
+
+    def _start(self, id: int) -> None:
+        self.board.reset(id)
+        ours, theirs = self._context.Pipe()
+        shipment, start = Shipment(self.setup), time.perf_counter()
+        args = id, self._seed + next(self._starts), shipment, self.board, self.heap, self._stacks
+        process = self._context.Process(
+            target=worker.main, args=(*args, theirs), name=f"dlviz-worker-{id}", daemon=True
+        )
+        with theirs, contextlib.closing(shipment), _interrupt_held_back(self._context):
+            process.start()
+            self._workers[id] = _Worker(process, ours, start)
+
+    def _check(self, seconds: float) -> Iterator[Started | Lost]:
+        ends = [end for w in self._workers.values() for end in (w.pipe, w.process.sentinel)]
+        stirring = set(connection.wait(ends, seconds))
+        now = time.perf_counter()
+        # A child of a dead worker can keep its pipes open, so ask the system too at times.
+        thorough = now > self._checked + CHECK_SECONDS
+        self._checked = now if thorough else self._checked
+        for id, each in list(self._workers.items()):
+            if each.pipe in stirring:
+                yield from self._read(id, each)
+            if each.process.sentinel in stirring or (thorough and not each.process.is_alive()):
+                yield self._bury(id)
+            elif now > self.board.workers[id, DEADLINE]:
+                ticket, place, deadline = self.board.running(id)
+                if now > deadline:
+                    stack = self.stack(id)
+                    lost = self._bury(id)
+                    is_same = (lost.ticket, lost.place) == (ticket, place)
+                    yield lost._replace(how=stack, stuck=True) if is_same else lost
+
+    def _read(self, id: int, each: _Worker) -> Iterator[Started]:
+        try:
+            message = each.pipe.recv_bytes()
+        except (EOFError, OSError):
+            each.process.join(CHECK_SECONDS)
+            return
+        if message != worker.WAKE:
+            outcome = pickle.loads(message)
+            if isinstance(outcome, Failure):
+                raise outcome.explain(f"worker {id}")
+            each.ready = True
+            yield Started(id, each.start, outcome)
+
+    def _bury(self, id: int) -> Lost:
+        each = self._workers.pop(id)
+        code = _reap(each)
+        ticket, place, _ = self.board.running(id)
+        self.board.reset(id)
+        how = _cause_of_death(code)
+        if ticket is not None:
+            self.heap.free(ticket)
+        else:
+            self._idle_deaths += 1
+            if (
+                code >= 0 and not each.ready
+            ) or self._idle_deaths > MOST_IDLE_DEATHS * self.setup.workers:
+                raise RuntimeError(
+                    f"Worker {id} {how} before it loaded anything. Look for its error above, and "
+                    "check worker_init_fn. Unless workers are forked, a script must keep its "
+                    "training code under `if __name__ == '__main__':`."
+                )
+        return Lost(id, ticket, place, how, stuck=False)
+
+    def running(self) -> dict[int, tuple[int, int]]:
+        """Return the worker and place of each ticket that is being loaded."""
+        states = {id: self.board.running(id) for id in self._workers}
+        return {ticket: (id, place) for id, (ticket, place, _) in states.items() if ticket}
+
+    def stack(self, id: int) -> str:
+        """Return where in the user's code a worker is, innermost call first."""
+        file, text = self._stacks.file, ""
+        if worker.SHOW_STACK and self._workers[id].process.is_alive():
+            file.seek(0)
+            file.truncate()
+            os.kill(self._workers[id].process.pid, worker.SHOW_STACK)
+            give_up = time.perf_counter() + GRACE_SECONDS
+            while "_serve" not in text and time.perf_counter() < give_up:
+                time.sleep(0.005)
+                text = os.pread(file.fileno(), 2**16, 0).decode(errors="replace")
+        lines = (line for line in text.splitlines() if line.startswith("  File"))
+        ours = os.path.dirname(__file__)
+        return "\n".join(itertools.takewhile(lambda line: ours not in line, lines))
+
+
+@contextlib.contextmanager
+def _interrupt_held_back(context: Any) -> Iterator[None]:
+    """Keep Ctrl-C from a new worker, which inherits the mask, until it can ignore it."""
+    if not hasattr(signal, "pthread_sigmask") or context.get_start_method() == "forkserver":
+        yield  # a fork server would pass the mask on to other people's processes
+        return
+    if context.get_start_method() == "spawn":
+        resource_tracker.ensure_running()  # starting it clears the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _cause_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    hints = {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a crash in C code)"}
+    return f"was killed by {name}{hints.get(name, '')}"
+
+
+def _reap(each: _Worker) -> int:
+    each.process.kill()
+    each.process.join()
+    code = each.process.exitcode
+    each.pipe.close()
+    with contextlib.suppress(ValueError):
+        each.process.close()
+    return -1 if code is None else code
+
+
+def _close(
+    pid: int, workers: dict[int, _Worker], board: Board, heap: Heap, stacks: SharedFile
+) -> None:
+    if os.getpid() != pid:
+        return
+    try:
+        # A worker with nothing to do leaves in good order, and so flushes what it has printed.
+        board.withdraw()
+        for id, each in workers.items():
+            if each.ready and board.running(id)[0] is None:
+                with contextlib.suppress(OSError):
+                    each.pipe.send_bytes(worker.STOP)
+            else:
+                each.process.terminate()
+        give_up = time.perf_counter() + GRACE_SECONDS
+        for each in workers.values():
+            each.process.join(max(0, give_up - time.perf_counter()))
+    finally:
+        while workers:
+            _reap(workers.popitem()[1])
+        for resource in board, heap, stacks:
+            resource.close()

@@ -1,0 +1,112 @@
+"""Timing inside whichever process loads: samples, their stages, and collation."""
+
+from __future__ import annotations
+
+import contextlib
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from time import perf_counter, process_time
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset, get_worker_info
+
+from .datasets import underlying_key
+
+LONGEST_NOTE = 1000
+
+_current: ContextVar[Probe | None] = ContextVar("probe", default=None)
+
+
+class Load(NamedTuple):
+    """One stretch of work. Times are `perf_counter`'s, which all processes share."""
+
+    worker: int  # -1 for the training process
+    keys: list[Any]  # one for each call to the dataset; a tuple if it was asked for many
+    times: array[float]  # start, end and CPU seconds of each call
+    stages: list[tuple[int, str, float, float, dict[str, Any]]]  # call, name, start, end, notes
+    collation: tuple[float, float, float, int] | None  # start, end, CPU seconds, batch's bytes
+    samples_per_call: int = 1
+
+
+@contextlib.contextmanager
+def stage(name: str, /, **notes: Any) -> Iterator[None]:
+    """Mark a part of one sample's load. Does nothing unless the loader is traced.
+
+        def __getitem__(self, index):
+            with stage("decode", path=self.paths[index]):
+                ...
+
+    Notes show in `Timeline.slowest` and on hover. Numbers stay numbers; the rest becomes text.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f'stage needs a name, as in stage("decode"), but got {name!r}.')
+    probe, start = _current.get(), perf_counter()
+    try:
+        yield
+    finally:
+        if probe is not None:
+            notes = {key: _plain_note(value) for key, value in notes.items()}
+            probe.stages.append((len(probe.keys), name, start, perf_counter(), notes))
+
+
+def _plain_note(value: Any) -> Any:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return (
+        value if value is None or type(value) in (bool, int, float) else str(value)[:LONGEST_NOTE]
+    )
+
+
+class Probe:
+    """Collects one `Load`."""
+
+    def __init__(self) -> None:
+        self.keys: list[Any] = []
+        self.times: list[float] = []
+        self.stages: list[tuple[int, str, float, float, dict[str, Any]]] = []
+        self.collation: tuple[float, float, float, int] | None = None
+
+    def load(self, get: Callable[[Any], Any], key: Any) -> Any:
+        token = _current.set(self)
+        cpu, start = process_time(), perf_counter()
+        try:
+            return get(key)
+        finally:
+            self.times += start, perf_counter(), process_time() - cpu
+            self.keys.append(key)
+            _current.reset(token)
+
+    def load_many(self, get: Callable[[Any], Any], keys: Any) -> Any:
+        return self.load(lambda _: get(keys), list(keys))
+
+    def forget_last(self) -> None:
+        self.keys.pop()
+        del self.times[-3:]
+        self.stages = [stage for stage in self.stages if stage[0] < len(self.keys)]
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        cpu, start = process_time(), perf_counter()
+        batch = collate_fn(samples)
+        self.collation = start, perf_counter(), process_time() - cpu, _nbytes(batch)
+        return batch
+
+    def finish(self, dataset: Any) -> Load:
+        info, keys = get_worker_info(), self.keys
+        many = keys and (getattr(keys[-1], "ndim", 0) or isinstance(keys[-1], (list, range)))
+        per_call = len(keys[-1]) if many else 1
+        if isinstance(dataset, Subset) or set(map(type, keys)) != {int}:
+            keys = [underlying_key(dataset, key) for key in keys]
+        worker = -1 if info is None else info.id
+        return Load(worker, keys, array("d", self.times), self.stages, self.collation, per_call)
+
+
+def _nbytes(batch: Any, depth: int = 4) -> int:
+    """Return the bytes in a batch's dense tensors and arrays."""
+    if depth and isinstance(batch, (Mapping, list, tuple)):
+        items = batch.values() if isinstance(batch, Mapping) else batch
+        return sum(_nbytes(item, depth - 1) for item in items)
+    try:
+        return int(batch.nbytes)
+    except Exception:  # not an array, or a sparse one
+        return 0

@@ -1,0 +1,151 @@
+"""A worker process: claim a task, load it, leave a report, and sleep when there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import default_collate
+
+from . import datasets, internals, transport
+from .board import Board
+from .failure import Failure
+from .fetch import WHOLE, Fetcher, Job, Result
+from .heap import Heap
+from .seeding import seed_globals
+from .shipping import Shipment
+from .system import MiB, SharedFile
+
+WAKE, STOP = b"", b"stop"
+SHOW_STACK = getattr(signal, "SIGUSR2", None)
+
+
+class Setup(NamedTuple):
+    fetcher: Fetcher
+    init_fn: Callable[[int], None] | None
+    workers: int
+
+
+def main(
+    id: int,
+    seed: int,
+    shipment: Shipment,
+    board: Board,
+    heap: Heap,
+    stacks: SharedFile,
+    pipe: Connection,
+) -> None:
+    _handle_signals(stacks)
+    _end_with_parent()
+    _keep_freed_memory()
+    gc.freeze()  # what was inherited is not ours to finalize, or to copy by visiting it
+    torch.set_num_threads(1)
+    try:
+        fetcher, init_fn, workers = shipment.open()
+        internals.set_worker_info(id, workers, seed, fetcher.dataset)
+        seed_globals(seed)
+        if init_fn is not None:
+            init_fn(id)
+    except Exception as error:
+        pipe.send_bytes(transport.dumps(Failure(error, "starting")))
+        return
+    fetcher.status = board.workers[id].data
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send_bytes(pickle.dumps(time.perf_counter()))
+        _serve(id, fetcher, board, heap, pipe)
+
+
+def _serve(id: int, fetcher: Fetcher, board: Board, heap: Heap, pipe: Connection) -> None:
+    packer = transport.Packer(heap, stack_in_place=fetcher.collate_fn is default_collate)
+    internals.replace_stacking(packer.stack)
+    epoch = None
+    while True:
+        while (claimed := board.claim(id)) is None:
+            if pipe.recv_bytes() == STOP:
+                return
+        row, ticket, region = claimed
+        packer.begin(ticket)
+        doing = "unpickling"
+        try:
+            job: Job = pickle.loads(heap.copy(region).data)
+            doing = "calling the dataset's set_epoch for"
+            if job.epoch is not None and job.epoch != epoch:
+                datasets.set_epoch(fetcher.dataset, job.epoch)
+                epoch = job.epoch
+            doing = "sending the batch of"
+            result = _load(job, fetcher, heap, packer)
+            report = heap.put(ticket, transport.dumps(result))
+        except Exception as error:
+            heap.free(ticket)
+            result = Result(failures={WHOLE: Failure(error, doing)})
+            report = heap.put(ticket, transport.dumps(result))
+        nbytes = result.value.nbytes if result.value else 0
+        del result
+        if board.finish(row, report, nbytes):
+            pipe.send_bytes(WAKE)
+
+
+def _load(job: Job, fetcher: Fetcher, heap: Heap, packer: transport.Packer) -> Result:
+    """Do a job, and return its result with a parcel, or None, for a value."""
+    ready: dict[int, Any] = {}
+    # Samples need not be picklable. If a part cannot travel, its batch loads it again.
+    for part in job.parts:
+        with contextlib.suppress(Exception):
+            ready |= part.open([heap.copy(region) for region in part.regions])
+    result = fetcher.fetch(job, ready, lambda: setattr(packer, "collating", True))
+    try:
+        result.value = packer.pack(result.value, keep_identity=bool(job.places))
+    except Exception:
+        if not job.places:
+            raise
+        result.value = None
+    return result
+
+
+def _handle_signals(stacks: SharedFile) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    if SHOW_STACK:  # faulthandler answers even from inside C code
+        faulthandler.register(SHOW_STACK, stacks.file, all_threads=False)
+
+
+def _end_with_parent() -> None:
+    parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
+    assert parent is not None
+    if sys.platform == "linux":  # have the kernel do it: a stuck sample may hold the GIL
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        while parent.is_alive() and os.getppid() == first_parent_id:
+            parent.join(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's memory, only to fault it in for the next."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt(mmap_threshold, 32 * MiB)
+            mallopt(trim_threshold, 128 * MiB)
