@@ -11,13 +11,15 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..samplers import nesting
+from ..samplers.randomness import mix
 from . import datasets, order, pinning, schedule, system
 from .fetch import Fetcher, Job
 from .history import History
 from .pool import Pool
 from .progress import Progress, Shape, State
-from .run import InProcess, Run
-from .seeding import Seeds, mix
+from .run import InProcess, Observer, Run
+from .seeding import Seeds
 from .worker import Setup
 
 if TYPE_CHECKING:
@@ -59,16 +61,16 @@ class Course:
         self.announced_epoch, self.current = epoch, None
         if epoch != self.upcoming.epoch:
             self.upcoming = Progress(epoch)
-        order.set_epoch(_sampler(loader), epoch)
+        nesting.set_epoch(_sampler(loader), epoch)
         datasets.set_epoch(loader.dataset, epoch)
 
     def begin(self, loader: UnorderedLoader[Any]) -> Pass:
         sampler, progress = _sampler(loader), self.upcoming
-        if progress.reached and progress.sampler_epoch != order.epoch_of(sampler):
+        if progress.reached and progress.sampler_epoch != nesting.epoch_of(sampler):
             progress = Progress(progress.epoch + 1)  # since the load, the sampler was moved on
         self._note_sampler(sampler, progress)
         self.current, self.upcoming = progress, Progress(progress.epoch + 1)
-        rank, world_size = order.rank_and_world(sampler)
+        rank, world_size = nesting.rank_and_world(sampler)
         batches = order.Order(
             sampler,
             batched=loader.batch_sampler is not None,
@@ -91,8 +93,8 @@ class Course:
 
     @staticmethod
     def _note_sampler(sampler: Any, progress: Progress) -> None:
-        generator = order.generator_of(sampler)
-        progress.sampler_epoch = order.epoch_of(sampler)
+        generator = nesting.generator_of(sampler)
+        progress.sampler_epoch = nesting.epoch_of(sampler)
         progress.generator = None if generator is None else generator.get_state()
 
     # Saved state
@@ -106,7 +108,7 @@ class Course:
         in_order = (loader.in_order or not loader.num_workers) and not progress.missing
         return State(
             self.seed,
-            order.rank_and_world(sampler)[0],
+            nesting.rank_and_world(sampler)[0],
             in_order,
             self.announced_epoch,
             _shape(loader),
@@ -115,7 +117,7 @@ class Course:
 
     def restore(self, loader: UnorderedLoader[Any], state: State) -> None:
         sampler, progress = _sampler(loader), state.progress
-        rank, generator = order.rank_and_world(sampler)[0], order.generator_of(sampler)
+        rank, generator = nesting.rank_and_world(sampler)[0], nesting.generator_of(sampler)
         state.check_fits(_shape(loader), rank)
         self.seed, self.saved_on_rank, self.announced_epoch = (
             state.seed,
@@ -127,15 +129,17 @@ class Course:
             datasets.set_epoch(loader.dataset, state.announced_epoch)
         if progress.sampler_epoch is None:
             if state.announced_epoch is not None:
-                order.set_epoch(sampler, state.announced_epoch)
-        elif progress.sampler_epoch != order.epoch_of(sampler):
-            order.set_epoch(sampler, progress.sampler_epoch)
+                nesting.set_epoch(sampler, state.announced_epoch)
+        elif progress.sampler_epoch != nesting.epoch_of(sampler):
+            nesting.set_epoch(sampler, progress.sampler_epoch)
         if generator is not None and progress.generator is not None and rank == state.rank:
             generator.set_state(progress.generator.cpu())
 
     # Workers
 
-    def start(self, loader: UnorderedLoader[Any], this: Pass) -> Run | InProcess:
+    def start(
+        self, loader: UnorderedLoader[Any], this: Pass, observe: Observer | None
+    ) -> Run | InProcess:
         fetcher = Fetcher(
             loader.dataset,
             loader.collate_fn,
@@ -144,12 +148,12 @@ class Course:
             timeout=loader.sample_timeout or math.inf,
         )
         job = functools.partial(
-            Job, seeds=this.seeds, traced=loader._observe is not None, epoch=self.announced_epoch
+            Job, seeds=this.seeds, traced=observe is not None, epoch=self.announced_epoch
         )
         pin = pinning.is_wanted(loader.pin_memory, loader.pin_memory_device)
         workers = loader.num_workers
         if not workers:
-            return InProcess(this.order, fetcher, job, pin, loader._observe)
+            return InProcess(this.order, fetcher, job, pin, observe)
         window = schedule.window_size(workers, loader.prefetch_factor)
         most_tasks = schedule.most_tasks(workers, window)
         pool, self.idle_pool = self.idle_pool, None
@@ -164,9 +168,7 @@ class Course:
         plan = schedule.Schedule(
             workers, window, pool.heap.budget, loader.in_order, self.history, fetcher.divisible
         )
-        return Run(
-            this.order, plan, pool, job, pin, loader.timeout, loader._observe, self._warn_of_spill
-        )
+        return Run(this.order, plan, pool, job, pin, loader.timeout, observe, self._warn_of_spill)
 
     def keep(self, pool: Pool) -> None:
         if self.idle_pool is None and pool.close.alive:
@@ -203,5 +205,5 @@ def _shape(loader: UnorderedLoader[Any]) -> Shape:
     except TypeError:
         length = None
     size = getattr(loader.batch_sampler, "batch_size", None)
-    world_size = order.rank_and_world(_sampler(loader))[1]
+    world_size = nesting.rank_and_world(_sampler(loader))[1]
     return Shape(length, size if type(size) is int else None, loader.drop_last, world_size)

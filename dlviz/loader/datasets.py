@@ -7,6 +7,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from ..batching import BatchIndexed
+
+WRAPPERS = Subset, BatchIndexed
+
 
 def _is_plain_subset(dataset: Any) -> bool:
     return isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__
@@ -22,10 +26,14 @@ def loads_whole_batches(dataset: Any) -> bool:
 def underlying_key(dataset: Any, key: Any) -> Any:
     """Return a key as the dataset under any `Subset`s knows it, in plain Python values."""
     if getattr(key, "ndim", 0) or isinstance(key, (list, range)):
+        inner = dataset.dataset if isinstance(dataset, BatchIndexed) else dataset
+        if not isinstance(inner, WRAPPERS) and set(map(type, key)) == {int}:
+            return tuple(key)
         return tuple(underlying_key(dataset, item) for item in key)
     try:
-        while isinstance(dataset, Subset):
-            dataset, key = dataset.dataset, dataset.indices[key]
+        while isinstance(dataset, WRAPPERS):
+            key = dataset.indices[key] if isinstance(dataset, Subset) else key
+            dataset = dataset.dataset
     except (LookupError, TypeError):
         pass  # a bad key is reported as it is
     return plain_key(key)
@@ -60,7 +68,7 @@ def describe(dataset: Any, keys: list[Any]) -> str:
 def set_epoch(dataset: Any, epoch: int) -> None:
     if callable(getattr(dataset, "set_epoch", None)):
         dataset.set_epoch(epoch)
-    elif isinstance(dataset, Subset):
+    elif isinstance(dataset, WRAPPERS):
         set_epoch(dataset.dataset, epoch)
     elif isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import datasets
 from .fetch import WHOLE
-from .run import InProcess, Loaded, Run
+from .run import InProcess, Loaded, Observer, Run
 
 if TYPE_CHECKING:
     from .course import Course, Pass
@@ -31,6 +31,7 @@ class Epoch:
 
     def __init__(self, loader: UnorderedLoader[Any], course: Course, with_indices: bool) -> None:
         self._loader, self._course, self._with_indices = loader, course, with_indices
+        self.observe: Observer | None = None  # `trace` sets it before the first `next`
         self._pass: Pass | None = None
         self._run: Run | InProcess | None = None
         self._closed = False
@@ -54,8 +55,8 @@ class Epoch:
         try:
             while loaded := self._receive(self._pass):
                 if (keys := self._accept(loaded, self._pass)) is not None:
-                    if observe := self._loader._observe:
-                        observe("deliver", loaded.batch.number)
+                    if self.observe:
+                        self.observe("deliver", loaded.batch.number)
                     if not self._with_indices:
                         return loaded.value
                     return keys if self._loader.batch_sampler is not None else keys[0], loaded.value
@@ -75,7 +76,7 @@ class Epoch:
         try:
             if self._run is None:
                 this.order.rewind()
-                self._run = self._course.start(self._loader, this)
+                self._run = self._course.start(self._loader, this, self.observe)
             return self._run.next()
         except BaseException:
             self._stop(healthy=False)

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from .course import Course
 from .epoch import Epoch, Skipped
 from .progress import State
-from .run import Observer
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -35,8 +34,6 @@ class UnorderedLoader(DataLoader[T_co]):
         sample_timeout: Seconds after which a sample counts as failed, and its worker is replaced.
         on_error: "raise", or "skip" to leave a failed sample out and list it in `skipped`.
     """
-
-    _observe: Observer | None = None  # set by `trace`
 
     def __init__(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import zlib
 from array import array
 from collections import deque
@@ -11,56 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.utils.data import DistributedSampler
 
+from ..samplers.randomness import PrivateGlobals
 from .datasets import plain_key
 from .fetch import Batch
 from .progress import Progress
-from .seeding import PrivateGlobals
-
-
-def layers(sampler: Any) -> Iterator[Any]:
-    """Yield a sampler or batch sampler, and then those inside it."""
-    seen: list[Any] = []
-    while sampler is not None and not any(sampler is each for each in seen):
-        seen.append(sampler)
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
-
-
-def set_epoch(sampler: Any, epoch: int) -> None:
-    for layer in layers(sampler):
-        if callable(getattr(layer, "set_epoch", None)):
-            layer.set_epoch(epoch)
-            return
-
-
-def epoch_of(sampler: Any) -> int | None:
-    epochs = (
-        getattr(each, "epoch", None) for each in layers(sampler) if hasattr(each, "set_epoch")
-    )
-    return next((epoch for epoch in epochs if type(epoch) is int), None)
-
-
-def generator_of(sampler: Any) -> torch.Generator | None:
-    """Return the generator whose state decides the sampler's next order, if it has one."""
-    for layer in layers(sampler):
-        if isinstance(layer, DistributedSampler):
-            break
-        generator = getattr(layer, "generator", None)
-        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-            return generator
-    return None
-
-
-def rank_and_world(sampler: Any) -> tuple[int, int]:
-    for layer in layers(sampler):
-        if isinstance(layer, DistributedSampler):
-            return int(layer.rank), int(layer.num_replicas)
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 
 
 class Order:

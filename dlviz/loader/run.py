@@ -11,18 +11,19 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..samplers.randomness import global_states, restore_globals
 from . import datasets, internals, pinning
 from .failure import Failure, add_note
 from .fetch import WHOLE, Batch, Fetcher, Job
 from .order import Order
 from .pool import Finished, Lost, Pool, Started
 from .schedule import Schedule, Task
-from .seeding import global_states, restore_globals
 from .transport import Parcel
 
 MOST_DEATHS = 3  # on one sample, before it counts as failed
 
-Observer = Callable[..., None]  # takes ("start", worker, start, end), ("load", number, load, early)
+# Is told ("start", worker, start, end), ("load", number, load, early) and ("deliver", number).
+Observer = Callable[..., None]
 
 
 @dataclass

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
+from ..samplers.randomness import seed_globals
 from . import datasets, internals, transport
 from .board import Board
 from .failure import Failure
 from .fetch import WHOLE, Fetcher, Job, Result
 from .heap import Heap
-from .seeding import seed_globals
 from .shipping import Shipment
 from .system import MiB, SharedFile
 

@@ -1,0 +1,53 @@
+"""Looking inside samplers that wrap other samplers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from .ranks import find_rank
+
+
+def layers(sampler: Any) -> Iterator[Any]:
+    """Yield a sampler or batch sampler, and then those inside it."""
+    seen: list[Any] = []
+    while sampler is not None and not any(sampler is each for each in seen):
+        seen.append(sampler)
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def set_epoch(sampler: Any, epoch: int) -> None:
+    for layer in layers(sampler):
+        if callable(getattr(layer, "set_epoch", None)):
+            layer.set_epoch(epoch)
+            return
+
+
+def epoch_of(sampler: Any) -> int | None:
+    epochs = (
+        getattr(each, "epoch", None) for each in layers(sampler) if hasattr(each, "set_epoch")
+    )
+    return next((epoch for epoch in epochs if type(epoch) is int), None)
+
+
+def generator_of(sampler: Any) -> torch.Generator | None:
+    """Return the generator whose state decides the sampler's next order, if it has one."""
+    for layer in layers(sampler):
+        if isinstance(layer, DistributedSampler):
+            break
+        generator = getattr(layer, "generator", None)
+        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
+            return generator
+    return None
+
+
+def rank_and_world(sampler: Any) -> tuple[int, int]:
+    for layer in layers(sampler):
+        if isinstance(layer, DistributedSampler):
+            return int(layer.rank), int(layer.num_replicas)
+    rank, world_size = find_rank()
+    return rank or 0, world_size or 1

@@ -1,0 +1,22 @@
+"""Which of how many processes this is."""
+
+from __future__ import annotations
+
+import os
+
+import torch.distributed as dist
+
+
+def find_rank() -> tuple[int | None, int | None]:
+    """Return the rank and world size of the process group, or else of the launcher, if known."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return _from_environment("RANK"), _from_environment("WORLD_SIZE")
+
+
+def _from_environment(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    try:
+        return int(value) if value else None
+    except ValueError:
+        raise ValueError(f"The environment's {name} must be a number, but is {value!r}.") from None

@@ -1,0 +1,146 @@
+"""Ranks taking turns along one order that they all share.
+
+order     a b c d e f g        pad (default)   drop_last   pad=False
+rank 0    a     d     g        a d g           a d         a d g
+rank 1      b     e            b e a           b e         b e
+rank 2        c     f          c f b           c f         c f
+"""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from .randomness import mix
+from .ranks import find_rank
+
+CHUNK = 8192  # positions at a time, which stay in the processor's cache
+
+Order = Callable[[np.ndarray], list[Any]]  # gives the items at some positions
+
+
+class Sharded(DistributedSampler[Any]):
+    """A subclass says how long the shared order is, and what stands where in it.
+
+    It is a `DistributedSampler` so that frameworks do not shard it again, and shares no code.
+    """
+
+    shuffle = True
+
+    def __init__(
+        self, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool, pad: bool
+    ) -> None:
+        self.seed = whole_number("seed", seed, least=None)
+        self.drop_last, self.pad = drop_last, pad
+        self.epoch = self.start = self._passes = 0
+        self._warned = False
+        self._given = rank, num_replicas
+        # Lightning starts its other ranks after the script has built its samplers.
+        if self._given != (None, None) or None not in find_rank():
+            self._given = self._find_place()
+
+    def _size(self) -> int:
+        raise NotImplementedError
+
+    def _order(self) -> Order:
+        raise NotImplementedError
+
+    def _key(self) -> int:
+        return mix(self.seed, self.epoch)
+
+    def _find_place(self) -> tuple[int, int]:
+        rank, world_size = self._given
+        if rank is None or world_size is None:
+            found_rank, found_size = find_rank()
+            world_size = (found_size or 1) if world_size is None else world_size
+            rank = (0 if world_size == 1 and found_size else found_rank) if rank is None else rank
+        world_size = whole_number("num_replicas", world_size, least=1)
+        if rank is None and world_size > 1:
+            raise ValueError(
+                f"There are {world_size} ranks, but nothing says which this is. Pass rank=, call "
+                "torch.distributed.init_process_group first, or start the script with torchrun."
+            )
+        if whole_number("rank", rank or 0) >= world_size:
+            raise ValueError(f"rank must be below num_replicas={world_size}, but is {rank}.")
+        return int(rank or 0), world_size
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._find_place()[0]
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._find_place()[1]
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        """How many items all ranks get together."""
+        left, ranks = max(self._size() - self.start, 0), self.num_replicas
+        return left - left % ranks if self.drop_last else left + -left % ranks * bool(self.pad)
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch's order, and skip the `start` items that all ranks together have used."""
+        self.epoch, self.start, self._passes = whole_number("epoch", epoch), 0, 0
+        self._epoch_changed()
+        if whole_number("start", start) and start >= self._size() + self.num_replicas:
+            raise ValueError(
+                f"start={start} is beyond the epoch's {self._size()} items. Count only the items "
+                "that were used in this epoch, by all ranks together."
+            )
+        self.start = int(start)
+
+    def _epoch_changed(self) -> None:
+        pass
+
+    def _positions(self) -> range:
+        return range(self.start + self.rank, self.start + self.total_size, self.num_replicas)
+
+    def __len__(self) -> int:
+        return len(self._positions())
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._chunks())
+
+    def _chunks(self) -> Iterator[list[Any]]:
+        size, order, positions, epoch = self._size(), self._order(), self._positions(), self.epoch
+        if self.drop_last and not self.start and 0 < size < self.num_replicas:
+            raise ValueError(
+                f"drop_last=True leaves nothing of {size} items on {self.num_replicas} ranks. "
+                "Leave it out, so that they are padded."
+            )
+        for first in range(0, len(positions), CHUNK):
+            part = positions[first : first + CHUNK]
+            chunk = np.arange(part.start, part.stop, part.step)
+            yield order(chunk % size if part[-1] >= size else chunk)
+        self._passes += epoch == self.epoch
+        if self._passes > 1 and self.shuffle and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{type(self).__name__} has given the same order twice. Call "
+                "sampler.set_epoch(epoch) before each epoch.",
+                stacklevel=2,
+            )
+
+    def __repr__(self) -> str:
+        rank, world_size = self._given
+        where = "" if rank is None else f", rank {rank} of {world_size}"
+        return f"<{type(self).__name__}: {self._size():,} items, epoch {self.epoch}{where}>"
+
+
+def whole_number(name: str, value: Any, least: int | None = 0) -> int:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or (least is not None and value < least):
+        bound = "" if least is None else f" from {least} up"
+        raise ValueError(f"{name} must be a whole number{bound}, but is {value!r}.")
+    return int(value)

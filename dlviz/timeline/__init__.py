@@ -1,0 +1,1 @@
+"""Recording what a loader did, and reasoning about it. Nothing here draws."""

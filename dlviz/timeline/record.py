@@ -1,0 +1,202 @@
+"""`Timeline`: what a loader and its training loop did, and when."""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..loader.history import SLOW_FACTOR
+from . import files
+from .tables import Tables, lengths
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One load. `index` is a tuple if the dataset was asked for a whole batch at once."""
+
+    index: Any
+    seconds: float
+    stages: dict[str, float]
+    notes: dict[str, Any]
+
+
+class Timeline:
+    """A record from `trace`, `profile`, `simulate` or `Timeline.load`. It never changes."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    @property
+    def duration(self) -> float:
+        """Seconds inside epochs. Time between them, such as validation, is left out."""
+        return float(lengths(self._tables.epochs).sum())
+
+    @property
+    def utilization(self) -> float:
+        """The share of the workers' time that went on loading and collating, from 0 to 1."""
+        tables = self._tables
+        busy = lengths(tables.samples).sum() + lengths(tables.batches, "collated", "ready").sum()
+        return self._share(busy / max(tables.settings.num_workers, 1))
+
+    @property
+    def wait_fraction(self) -> float:
+        """The share of the time that the training loop spent in the loader, from 0 to 1."""
+        waits = lengths(self._tables.batches, "asked", "got").sum()
+        return self._share(waits + lengths(self._tables.epochs, "stop").sum())
+
+    @property
+    def simulated(self) -> bool:
+        return self._tables.settings.simulated
+
+    def _share(self, seconds: float) -> float:
+        return min(float(seconds) / self.duration, 1.0) if self.duration else 0.0
+
+    def epoch(self, number: int) -> Timeline:
+        """Return one epoch, counted as in a list: 0 is the first here and -1 the last."""
+        count = len(self._tables.epochs)
+        if not -count <= operator.index(number) < count:
+            raise IndexError(
+                f"There is no epoch {number} in a timeline of {plural(count, 'epoch')}."
+            )
+        return Timeline(self._tables.of_epoch(number % count))
+
+    def slowest(self, n: int = 5) -> list[Sample]:
+        """Return the `n` longest loads, the longest first."""
+        if operator.index(n) < 0:
+            raise ValueError(f"n must be 0 or more, but is {n}.")
+        rows = np.argsort(-lengths(self._tables.samples), kind="stable")[:n]
+        return samples_at(self._tables, rows)
+
+    def to_frame(self) -> pandas.DataFrame:
+        """Return a row for each load, with a column for each stage and note."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_frame needs pandas: pip install pandas") from None
+        tables, samples = self._tables, self._tables.samples
+        batches, keys = tables.batches[samples["batch"]], samples["key"]
+        columns = {
+            "epoch": batches["epoch"],
+            "batch": batches["number"],
+            "index": [*map(tables.key, range(len(keys)))] if (keys < 0).any() else keys,
+            "worker": samples["worker"],
+            "start": samples["start"],
+            "seconds": lengths(samples),
+            "cpu_seconds": samples["cpu"],
+            "early": samples["early"].astype(bool),
+            "batch_collate": batches["ready"] - batches["collated"],
+            "batch_sat": np.maximum(batches["got"] - batches["ready"], 0),
+            "batch_wait": batches["got"] - batches["asked"],
+            "batch_step": batches["done"] - batches["got"],
+        }
+        rows = np.unique(tables.stages["sample"])
+        extras = [
+            {f"stage_{name}": seconds for name, seconds in each.stages.items()}
+            | {f"note_{name}": value for name, value in each.notes.items()}
+            for each in samples_at(tables, rows)
+        ]
+        return pandas.DataFrame(columns).join(pandas.DataFrame(extras, index=rows))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one JSON file, which Perfetto opens too. A name that ends in .gz is compressed."""
+        files.save(self._tables, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Timeline:
+        """Read a file that `save` wrote."""
+        return cls(files.load(path))
+
+    def __repr__(self) -> str:
+        tables, batches = self._tables, self._tables.batches
+        if not len(batches):
+            return "Timeline: empty, since no batch has been loaded"
+        counts = (
+            f"{plural(len(tables.epochs), 'epoch')}, {plural(len(batches), 'batch', 'batches')}, "
+            f"{plural(int(tables.samples['count'].sum()), 'sample')}, "
+            f"{plural(tables.settings.num_workers, 'worker')}"
+        )
+        lines = [
+            f"{'Simulated timeline' if self.simulated else 'Timeline'}: {counts}",
+            headline(self),
+        ]
+        for slowest in self.slowest(1):
+            typical = span(np.median(lengths(tables.samples)))
+            lines.append(
+                f"a typical load took {typical}, and the slowest "
+                f"({name_key(slowest.index)}) {span(slowest.seconds)}"
+            )
+        sat = np.maximum(lengths(batches, "ready", "got"), 0)
+        lines.append(f"a finished batch sat for {span(sat.mean())} on average")
+        if tables.dropped:
+            lines.append(f"{tables.dropped:,} older batches were dropped to bound memory")
+        return "\n  ".join(lines)
+
+
+def tables_of(timeline: Any, caller: str) -> Tables:
+    """Return a timeline's tables, or say what `caller` needs instead."""
+    if not isinstance(timeline, Timeline):
+        raise TypeError(
+            f"{caller} needs a Timeline, but got {type(timeline).__name__}. "
+            "Get one from profile(loader), or from traced.timeline."
+        )
+    if not len(timeline._tables.batches):
+        raise ValueError(f"{caller} got an empty timeline. Iterate the traced loader first.")
+    return timeline._tables
+
+
+def samples_at(tables: Tables, rows: np.ndarray) -> list[Sample]:
+    firsts, lasts = np.searchsorted(tables.stages["sample"], [rows, rows + 1]).tolist()
+    seconds, found = lengths(tables.samples[rows]).tolist(), []
+    for row, cost, first, last in zip(rows.tolist(), seconds, firsts, lasts, strict=True):
+        sample = Sample(tables.key(row), cost, {}, {})
+        for _, name, notes, start, end in tables.stages[first:last].tolist():
+            name = tables.values[name]
+            sample.stages[name] = sample.stages.get(name, 0) + end - start
+            sample.notes.update(tables.values[notes])
+        found.append(sample)
+    return found
+
+
+def is_slow(seconds: np.ndarray) -> np.ndarray:
+    """Mark the loads that stand out: many times the typical one, and long enough to notice."""
+    return seconds >= max(0.005, SLOW_FACTOR * np.median(seconds) if len(seconds) else 0)
+
+
+# Words
+
+
+def headline(timeline: Timeline) -> str:
+    who = "workers busy" if timeline._tables.settings.num_workers else "loading"
+    text = (
+        f"{span(timeline.duration)}, {who} {timeline.utilization:.0%}, "
+        f"training loop waiting {timeline.wait_fraction:.0%}"
+    )
+    device = timeline._tables.settings.device
+    return f"{text}, {device} busy {device_utilization(timeline):.0%}" if device else text
+
+
+def device_utilization(timeline: Timeline) -> float:
+    return timeline._share(lengths(timeline._tables.batches, "device_start", "device_end").sum())
+
+
+def span(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:,.2f} s" if seconds < 100 else f"{seconds:,.0f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def plural(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def name_key(key: Any) -> str:
+    if isinstance(key, tuple) and len(key) > 4:
+        return f"{len(key)} indices from {key[0]!r}"
+    return f"index {key!r}"

@@ -1,0 +1,171 @@
+"""Collects events as they happen, cheaply and in bounded memory, and builds tables on demand."""
+
+from __future__ import annotations
+
+import math
+import time
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..loader.probe import Load
+from .tables import COLUMNS, MAIN, Settings, Tables
+
+MOST_BYTES = 256 * 2**20
+NEVER = math.nan
+
+
+@dataclass(slots=True)
+class BatchLog:
+    number: int
+    loads: list[tuple[Load, bool]] = field(default_factory=list)  # and whether each began early
+    asked: float = NEVER
+    got: float = NEVER
+    done: float = NEVER
+    wait_cpu: float = 0.0
+    step_cpu: float = 0.0
+    device: tuple[float, float] = (NEVER, NEVER)  # on the device's clock
+    cost: int = 0  # an upper estimate of this object's bytes
+
+
+class EpochLog:
+    def __init__(self, recorder: Recorder, start: float) -> None:
+        self._recorder = recorder
+        self.start = self.stop = self.end = start
+        self.startups: deque[tuple[int, float, float]] = deque(maxlen=1024)
+        self.batches: dict[int, BatchLog] = {}
+        self.arrived: BatchLog | None = None  # the latest to leave the loader
+        self.device_lag = -math.inf  # the host's clock less the device's
+
+    def observe(self, kind: str, *details: Any) -> None:
+        """Take an event from a loader, in the form that `loader.run.Observer` gives."""
+        if kind == "start":
+            self.startups.append(details)
+        elif kind == "load":
+            number, load, early = details
+            batch = self.batch(number)
+            batch.loads.append((load, early))
+            self._recorder.charge(self, batch, _bytes_of(load))
+        else:
+            self.arrived = self.batch(*details)
+
+    def deliver(self, asked: float, got: float, cpu: float) -> BatchLog:
+        """The training loop has got a batch. A subclass may make up some that no worker loaded."""
+        batch = self.arrived or self.batch(next(reversed(self.batches), -1) + 1)
+        batch.asked, batch.got, batch.done, batch.wait_cpu = asked, got, got, cpu
+        self.arrived, self.stop, self.end = None, got, got
+        return batch
+
+    def batch(self, number: int) -> BatchLog:
+        if number not in self.batches:
+            self.batches[number] = batch = BatchLog(number)
+            self._recorder.charge(self, batch, 0)
+        return self.batches[number]
+
+
+class Recorder:
+    def __init__(self, most_bytes: float = MOST_BYTES) -> None:
+        self.settings = Settings()
+        self._most_bytes, self._bytes, self._dropped = most_bytes, 0, 0
+        self._batches: deque[tuple[EpochLog, BatchLog]] = deque()
+        self._unix_lag_ns = time.time_ns() - time.perf_counter_ns()
+
+    def charge(self, epoch: EpochLog, batch: BatchLog, nbytes: int) -> None:
+        """Count a batch's memory, and let the oldest batches go if there is too much."""
+        if not batch.cost:
+            self._batches.append((epoch, batch))
+            nbytes += 700 if len(epoch.batches) > 1 else 2500 + 200 * self.settings.num_workers
+        batch.cost += nbytes
+        self._bytes += nbytes
+        while self._bytes > self._most_bytes and len(self._batches) > 1:
+            epoch, oldest = self._batches.popleft()
+            del epoch.batches[oldest.number]
+            self._bytes -= oldest.cost
+            self._dropped += 1
+            epoch.startups.clear()
+            epoch.start = max(epoch.start, oldest.done)  # unchanged if that is NaN
+
+    def tables(self) -> Tables:
+        epochs = sorted({epoch: None for epoch, _ in self._batches}, key=lambda each: each.start)
+        origin = epochs[0].start if epochs else 0.0
+        builder = _Builder()
+        for epoch in epochs:
+            builder.add_epoch(epoch)
+        tables = builder.finish()
+        for table in tables.values():
+            for name in table.dtype.names or ():
+                if table.dtype[name] == float and not name.endswith("cpu"):
+                    table[name] -= origin
+        return Tables(
+            **tables,
+            values=builder.values,
+            settings=self.settings,
+            origin_ns=0 if self.settings.simulated else self._unix_lag_ns + round(origin * 1e9),
+            dropped=self._dropped,
+        )
+
+
+def _bytes_of(load: Load) -> int:
+    keys = 72 * len(load.keys) * load.samples_per_call
+    if load.keys and type(load.keys[0]) is not int:
+        keys += 4 * len(repr(load.keys))
+    return 700 + keys + sum(450 + 8 * len(repr(notes)) for *_, notes in load.stages)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.rows: dict[str, list[Any]] = {name: [] for name in COLUMNS if name != "samples"}
+        self.values: list[Any] = [{}]
+        self._names: dict[str, int] = {}
+        self._loads: list[tuple[int, int, int, bool, int]] = []
+        self._keys: list[Any] = []
+        self._times = array("d")
+
+    def add_epoch(self, epoch: EpochLog) -> None:
+        number = len(self.rows["epochs"])
+        self.rows["epochs"].append(
+            (epoch.start, max(epoch.start, epoch.stop), max(epoch.start, epoch.end))
+        )
+        self.rows["startups"] += [(number, *each) for each in epoch.startups]
+        for _, batch in sorted(epoch.batches.items()):
+            worker, (start, end, cpu, nbytes) = MAIN, (NEVER, NEVER, 0.0, 0)
+            for load, early in batch.loads:
+                self._add_load(load, early)
+                if load.collation:
+                    worker, (start, end, cpu, nbytes) = load.worker, load.collation
+            loop = batch.asked, batch.got, batch.done, batch.wait_cpu, batch.step_cpu
+            device = (each + epoch.device_lag for each in batch.device)
+            self.rows["batches"].append(
+                (number, batch.number, worker, nbytes, start, end, cpu, *loop, *device)
+            )
+
+    def _add_load(self, load: Load, early: bool) -> None:
+        for call, name, start, end, notes in load.stages:
+            if name not in self._names:
+                self._names[name] = self._keep(name)
+            row, where = len(self._keys) + call, self._keep(notes) if notes else 0
+            self.rows["stages"].append((row, self._names[name], where, start, end))
+        batch = len(self.rows["batches"])
+        self._loads.append((batch, load.worker, load.samples_per_call, early, len(load.keys)))
+        self._keys += load.keys
+        self._times += load.times
+
+    def _keep(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def finish(self) -> dict[str, np.ndarray]:
+        samples = np.zeros(len(self._keys), COLUMNS["samples"])
+        *columns, calls = np.array(self._loads, np.int64).reshape(-1, 5).T
+        for name, column in zip(("batch", "worker", "count", "early"), columns, strict=True):
+            samples[name] = column.repeat(calls)
+        samples["start"], samples["end"], samples["cpu"] = np.reshape(self._times, (-1, 3)).T
+        samples["key"] = [
+            key if type(key) is int and 0 <= key < 2**63 else ~self._keep(key) for key in self._keys
+        ]
+        return {"samples": samples} | {
+            name: np.array(rows, COLUMNS[name]) for name, rows in self.rows.items()
+        }

@@ -1,0 +1,247 @@
+"""One epoch on the simulator's clock: torch's way of dealing out batches, and our real schedule."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..loader import schedule
+from ..loader.history import History
+from ..loader.probe import Load
+from ..loader.schedule import Schedule, Task
+from .clock import Clock, Process, Work
+from .costs import Costs
+from .recorder import EpochLog
+from .tables import MAIN, Settings
+
+
+class Replay:
+    """The training loop and the work itself. As it stands, it is a loader with no workers."""
+
+    def __init__(
+        self, costs: Costs, settings: Settings, clock: Clock, log: EpochLog | None
+    ) -> None:
+        self.costs, self.settings, self.clock, self.log = costs, settings, clock, log
+        self.batches = _batches(costs, settings.batch_size)
+        self.loop: deque[Process] = deque()  # where the training loop sleeps
+        self.taken = 0
+        self._cpu, self._wait = costs.cpu.tolist(), costs.wait.tolist()
+        self._before = [0, *costs.count.cumsum().tolist()]
+
+    def run(self) -> None:
+        for worker in range(self.settings.num_workers):
+            if self.log and self.costs.startup:
+                self.log.observe(
+                    "start", worker, self.clock.now, self.clock.now + self.costs.startup
+                )
+            self.clock.start(self.work(worker), self.costs.startup)
+        self.clock.start(self._train())
+        self.clock.run()
+        assert self.taken == len(self.batches), "the simulated loader is deadlocked"
+
+    def work(self, worker: int) -> Process:
+        raise NotImplementedError
+
+    def take(self) -> int | None:
+        """Return a batch for the training loop, or None if it has to wait."""
+        return self.taken
+
+    def size(self, number: int) -> int:
+        return self._before[self.batches[number].stop] - self._before[self.batches[number].start]
+
+    def _train(self) -> Process:
+        costs, clock, log, workers = self.costs, self.clock, self.log, self.settings.num_workers
+        for turn in range(len(self.batches)):
+            asked, receiving = clock.now, 0.0
+            while (number := self.take()) is None:
+                yield self.loop
+            self.taken += 1
+            if workers:
+                receiving = costs.message + costs.receive * self.size(number)
+                yield Work(receiving)
+            else:
+                yield from self.load(MAIN, number, self.batches[number])
+            got, step = clock.now, costs.steps[turn % len(costs.steps)]
+            scale = self._step_scale
+            yield Work(step.cpu * scale, step.wait * scale, step.threads)
+            if log:
+                log.observe("deliver", number)
+                batch = log.deliver(asked, got, receiving)
+                batch.done, batch.step_cpu = clock.now, step.cpu * scale * step.threads
+                log.stop = clock.now
+        yield Work(0.0, costs.shutdown if workers else 0.0)
+        if log:
+            log.end = clock.now
+
+    @property
+    def _step_scale(self) -> float:
+        """A measured step takes longer for a larger batch."""
+        measured = self.costs.step_samples
+        return self._before[-1] / len(self.batches) / measured if measured else 1.0
+
+    def load(
+        self,
+        worker: int,
+        number: int,
+        calls: Sequence[int],
+        collate: bool = True,
+        early: bool = False,
+    ) -> Iterator[Work]:
+        costs, clock, start = self.costs, self.clock, self.clock.now
+        cpu = sum(self._cpu[call] for call in calls) + costs.overhead * len(calls)
+        wait = sum(self._wait[call] for call in calls)
+        yield Work(cpu, wait)
+        loaded, collation = clock.now, None
+        if collate:
+            size = self.size(number)
+            yield Work(costs.collate.cpu * size, costs.collate.wait * size)
+            collation = loaded, clock.now, costs.collate.cpu * size, round(costs.nbytes * size)
+        if self.log:
+            stretch = max(loaded - start - wait, 0) / cpu if cpu else 1.0  # from sharing the cores
+            load = self._lay_out(worker, calls, start, stretch)._replace(collation=collation)
+            self.log.observe("load", number, load, early)
+
+    def _lay_out(self, worker: int, calls: Sequence[int], start: float, stretch: float) -> Load:
+        costs, times, stages = self.costs, array("d"), []
+        for place, call in enumerate(calls):
+            at, seconds = start, self._cpu[call] * stretch + self._wait[call]
+            times.extend((start, start + seconds, self._cpu[call]))
+            notes = costs.notes.get(call, {})
+            for name, shares in costs.stages.items():
+                if length := shares[call] * seconds:
+                    at = min(at, start + seconds - length)  # nested stages overlap
+                    stages.append((place, name, at, at + length, notes))
+                    at, notes = at + length, {}
+            start += seconds + costs.overhead * stretch
+        per_call = int(costs.count[calls[0]]) if calls else 1
+        return Load(worker, [costs.keys[call] for call in calls], times, stages, None, per_call)
+
+
+class TorchReplay(Replay):
+    """Deals batches to workers in turn, and deals another whenever the loop takes one."""
+
+    def run(self) -> None:
+        workers = range(self.settings.num_workers)
+        self._queues: list[deque[int]] = [deque() for _ in workers]
+        self._idle: list[deque[Process]] = [deque() for _ in workers]
+        self._in_flight, self._depth = [0 for _ in workers], self.settings.prefetch_factor or 2
+        self._ready: dict[int, int] = {}  # the worker of each finished batch, oldest first
+        self._dealt, self._turn = 0, -1
+        for _ in range(self._depth * len(workers)):
+            self._deal()
+        super().run()
+
+    def _deal(self) -> None:
+        for _ in range(len(self._queues) if self._dealt < len(self.batches) else 0):
+            worker = self._turn = (self._turn + 1) % len(self._queues)
+            if self.settings.in_order or self._in_flight[worker] < self._depth:
+                self._queues[worker].append(self._dealt)
+                self._in_flight[worker] += 1
+                self._dealt += 1
+                self.clock.wake(self._idle[worker])
+                return
+
+    def work(self, worker: int) -> Process:
+        while True:
+            while not self._queues[worker]:
+                yield self._idle[worker]
+            number = self._queues[worker].popleft()
+            yield from self.load(worker, number, self.batches[number])
+            self._ready[number] = worker
+            self.clock.wake(self.loop)
+
+    def take(self) -> int | None:
+        number = self.taken if self.settings.in_order else next(iter(self._ready), -1)
+        if number not in self._ready:
+            return None
+        self._in_flight[self._ready.pop(number)] -= 1
+        self._deal()
+        return number
+
+
+class OurReplay(Replay):
+    """Drives `Schedule` as `loader.run.Run` does, with a heap in place of the shared board."""
+
+    history: History
+
+    def run(self) -> None:
+        settings, costs = self.settings, self.costs
+        self.history.slow.update(costs.known_slow)
+        self._schedule = Schedule(
+            settings.num_workers,
+            schedule.window_size(settings.num_workers, settings.prefetch_factor),
+            settings.prefetch_bytes or math.inf,
+            settings.in_order,
+            self.history,
+            divisible=bool(costs.count.max() == 1),
+        )
+        self._queue: list[Task] = []
+        self._done: list[tuple[Task, int, Sequence[int], list[float]]] = []  # and not yet collected
+        self._idle: deque[Process] = deque()
+        self._in_parts: dict[int, set[int]] = {}
+        self._added = self._started = self._done_bytes = 0
+        self._left: float | None = None
+        self._top_up()
+        super().run()
+
+    def _top_up(self) -> None:
+        for calls in self.batches[self._added : self._added + self._schedule.wanted()]:
+            self._schedule.add(self._added, self.costs.keys[calls.start : calls.stop])
+            self._added += 1
+        if self._added == len(self.batches):
+            self._schedule.end()
+        for task in self._schedule.release():
+            heapq.heappush(self._queue, task)
+        self._allowance = self._schedule.allowance
+        self.clock.wake(self._idle, len(self._queue))
+
+    def _claim(self) -> Task | None:
+        if self._queue and self._allowance.has_room(self._done_bytes, self._started):
+            return heapq.heappop(self._queue)
+        oldest = [task for task in self._queue if task.batch == self._allowance.oldest]
+        if oldest:
+            self._queue.remove(min(oldest))
+            heapq.heapify(self._queue)
+        return min(oldest, default=None)
+
+    def work(self, worker: int) -> Process:
+        while True:
+            while (task := self._claim()) is None:
+                yield self._idle
+            self._started += 1
+            batch, in_parts = self.batches[task.batch], self._in_parts.setdefault(task.batch, set())
+            places = task.places or [p for p in range(len(batch)) if p not in in_parts]
+            in_parts.update(task.places)
+            calls = [batch[place] for place in places]
+            yield from self.load(worker, task.batch, calls, not task.places, task.early)
+            nbytes = round(self.costs.nbytes * (len(task.places) or self.size(task.batch)))
+            self._done.append((task, nbytes, places, [self._cpu[c] + self._wait[c] for c in calls]))
+            self._done_bytes += nbytes
+            self.clock.wake(self.loop)
+
+    def take(self) -> int | None:
+        if self._left is not None:
+            self.history.stepped(self.clock.now - self._left)
+        for report in self._done:
+            self._schedule.finished(*report)
+        self._started -= len(self._done)
+        self._done, self._done_bytes = [], 0
+        number = self._schedule.take()
+        self._left = None if number is None else self.clock.now
+        self._top_up()
+        return number
+
+
+def _batches(costs: Costs, batch_size: int | None) -> list[range]:
+    """Return each batch's calls: as they were measured if `batch_size` is None."""
+    calls = len(costs.keys)
+    if batch_size is None and costs.sizes is not None:
+        edges = [0, *np.cumsum(costs.sizes).tolist()]
+    else:
+        edges = [*range(0, calls, batch_size or 1), calls]
+    return list(map(range, edges, edges[1:]))

@@ -1,0 +1,35 @@
+"""What all still pictures share."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+DPI = 96
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label is never mathematics
+
+
+class Picture(Figure):
+    """Shows once as a cell's result. Outside a notebook, pyplot can show it too."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def new_figure(width: float, height: float, *, managed: bool = True) -> Figure:
+    options: dict[str, Any] = {"figsize": (width, height), "dpi": DPI, "layout": "constrained"}
+    if managed and "matplotlib.pyplot" in sys.modules and "ipykernel" not in sys.modules:
+        return sys.modules["matplotlib.pyplot"].figure(**options)
+    figure = Picture(**options)
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=DPI, metadata={"Software": None})
+    return file.getvalue()

@@ -1,0 +1,58 @@
+"""An animation as a file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from . import charts
+from .scene import Run
+
+FRAME_MS, HOLD_MS = 100, 2500
+
+
+def save(runs: list[Run], path: str | os.PathLike[str], seconds: float) -> None:
+    """Draw the chart with and without its bars, and wipe from one to the other."""
+    from tqdm.auto import tqdm
+
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".gif":
+        raise ValueError(f"An animation is saved as a GIF, so {str(path)!r} must end in .gif.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: there is no folder {path.parent}.")
+    ax = charts.new_axes(runs)
+    figure = charts.draw(runs, ax)
+
+    def pixels() -> np.ndarray:
+        figure.canvas.draw()
+        return np.array(figure.canvas.buffer_rgba())[..., :3]  # type: ignore[attr-defined]
+
+    full = pixels()
+    figure.set_layout_engine("none")
+    for artist in [*ax.collections, *ax.lines, *(text for text in ax.texts if text.get_clip_on())]:
+        artist.remove()
+    empty, box = pixels(), ax.get_window_extent()
+    palette = Image.fromarray(full).quantize(128, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    frames, rows = [], slice(len(full) - int(box.y1), len(full) - int(box.y0))
+    for x in tqdm(
+        np.linspace(box.x0, box.x1, round(seconds * 1000 / FRAME_MS)).astype(int),
+        path.name,
+        unit="frame",
+    ):
+        frame = empty.copy()
+        frame[:, :x], frame[rows, x] = full[:, :x], 90
+        frames.append(frame)
+    first, *rest = (
+        Image.fromarray(each).quantize(palette=palette, dither=Image.Dither.NONE)
+        for each in [*frames, full]
+    )
+    first.save(
+        path,
+        save_all=True,
+        append_images=rest,
+        duration=[FRAME_MS] * len(frames) + [HOLD_MS],
+        loop=0,
+    )
