@@ -14,14 +14,15 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # a document
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
         "BatchIndexed loads a whole batch, so there is no list of samples for a collate_fn. Leave "
-        "collate_fn out, and pass what it does to the batch as BatchIndexed(dataset, transform=...)."
+        "collate_fn out, and pass what it does to the batch as BatchIndexed(dataset, "
+        "transform=...)."
     )
 
 
 class _Sealed:
     __iter__ = __len__ = __getitem__ = __contains__ = __array__ = __index__ = __float__ = _refuse
     __add__ = __radd__ = __mul__ = __truediv__ = __lt__ = _refuse
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(_refuse)
 
     def __init__(self, content: Any) -> None:
         self._content = content
@@ -38,7 +39,7 @@ class _Sealed:
 class Carrier(_Sealed):
     """Stands where `__getitems__` would return a list of samples."""
 
-    def __getitem__(self, place: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, place: Any) -> Any:
         return _Sealed(None) if place == 0 else _refuse()
 
 

@@ -39,7 +39,8 @@ class BatchIndexed(Dataset[Any]):
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise TypeError(
-                f"BatchIndexed needs a dataset that can be indexed, but got {type(dataset).__name__}. "
+                "BatchIndexed needs a dataset that can be indexed, but got "
+                f"{type(dataset).__name__}. "
                 "A stream can yield whole batches itself, with batch_size=None."
             )
         if index_type not in INDEX_TYPES:
@@ -65,7 +66,7 @@ class BatchIndexed(Dataset[Any]):
         """Return one sample, or a batch for several indices."""
         if isinstance(index, slice):
             index = range(len(self))[index]
-        if isinstance(index, (list, range)) or getattr(index, "ndim", 0):
+        if isinstance(index, (list, range)) or getattr(index, "ndim", 0) > 0:
             return self._batch(_plain(index))
         keys = _plain([index])
         return rows.arrange([self._batch(keys)], [1], 0, self._asker(self._batch, keys))
@@ -80,7 +81,9 @@ class BatchIndexed(Dataset[Any]):
         return batch if self.transform is None else rows.with_tensors(self.transform(batch))
 
     def _in_parts(self, keys: list[Any]) -> Any:
-        parts, counts, order = [], [], np.empty(len(keys), int)
+        parts: list[Any] = []
+        counts: list[int] = []
+        order = np.empty(len(keys), int)
         for dataset, wanted, places in _split(self.dataset, np.array(keys), np.arange(len(keys))):
             read, back = (
                 np.unique(wanted, return_inverse=True)
@@ -99,7 +102,7 @@ class BatchIndexed(Dataset[Any]):
     def _asker(
         self, read: Callable[[list[Any]], Any], keys: list[Any]
     ) -> Callable[[rows.Path], bool]:
-        """Tell a list of rows from a list of fields, once: only rows change with the batch's size."""
+        """Tell a list of rows from one of fields, once: only rows change with the batch's size."""
 
         def holds_rows(path: rows.Path) -> bool:
             if path not in self._row_lists:
@@ -138,7 +141,10 @@ class BatchIndexed(Dataset[Any]):
         """Find out whether a read failed for the form of its indices, and not for a bad row."""
         ordered = sorted(set(keys))
         if ordered != keys and _try(source, self._typed(ordered)) is not None:
-            return f"{type(source).__name__} takes only sorted, distinct indices. Pass sort=True to BatchIndexed."
+            return (
+                f"{type(source).__name__} takes only sorted, distinct indices. Pass sort=True to "
+                "BatchIndexed."
+            )
         few = ordered[:2]
         singles_work = all(_try(source, key) is not None for key in few)
         return (

@@ -51,7 +51,7 @@ class Board:
         if len(rows):
             allowance = Allowance(*self.header[: OLDEST + 1].tolist())
             nbytes = self.tasks[NBYTES][states == DONE].sum()
-            if not allowance.has_room(nbytes, np.count_nonzero(states >= RUNNING)):
+            if not allowance.has_room(nbytes, int(np.count_nonzero(states >= RUNNING))):
                 rows = rows[self.tasks[BATCH, rows] == allowance.oldest]
         return rows
 

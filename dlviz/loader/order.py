@@ -119,7 +119,8 @@ class Order:
             )
         except TypeError:
             raise TypeError(
-                f"batch_sampler must yield batches of indices, but yielded {item!r}. Pass a sampler of single indices as sampler=."
+                f"batch_sampler must yield batches of indices, but yielded {item!r}. Pass a "
+                "sampler of single indices as sampler=."
             ) from None
 
 

@@ -93,7 +93,8 @@ class Probe:
 
     def finish(self, dataset: Any) -> Load:
         info, keys = get_worker_info(), self.keys
-        many = keys and (getattr(keys[-1], "ndim", 0) or isinstance(keys[-1], (list, range)))
+        last = keys[-1] if keys else None
+        many = isinstance(last, (list, range)) or getattr(last, "ndim", 0) > 0
         per_call = len(keys[-1]) if many else 1
         if isinstance(dataset, Subset) or set(map(type, keys)) != {int}:
             keys = [underlying_key(dataset, key) for key in keys]

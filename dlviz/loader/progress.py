@@ -57,14 +57,16 @@ class State:
         wrong = "This is not what UnorderedLoader.state_dict() returns"
         if not isinstance(saved, dict) or not isinstance(saved.get("version"), int):
             raise ValueError(
-                f"{wrong}: it has no format version. Pass the loader's own entry of your checkpoint."
+                f"{wrong}: it has no format version. Pass the loader's own entry of your "
+                "checkpoint."
             )
         if saved["version"] > VERSION:
             raise ValueError(
-                f"This state has format version {saved['version']}, and this dlviz reads up to {VERSION}. Upgrade dlviz."
+                f"This state has format version {saved['version']}, and this dlviz reads up to "
+                f"{VERSION}. Upgrade dlviz."
             )
         try:
-            values = {each.name: saved[each.name] for each in fields(cls)}
+            values: dict[str, Any] = {each.name: saved[each.name] for each in fields(cls)}
             progress = Progress(
                 **{each.name: saved["progress"][each.name] for each in fields(Progress)}
             )

@@ -225,17 +225,20 @@ class Run:
         if loaded.deaths[place] >= rounds * MOST_DEATHS:
             error: Exception = (
                 TimeoutError(
-                    f"Loading {what} took longer than sample_timeout={fetcher.timeout:g} allows, and was stuck{_at(event.how)}"
+                    f"Loading {what} took longer than sample_timeout={fetcher.timeout:g} allows, "
+                    f"and was stuck{_at(event.how)}"
                 )
                 if event.stuck
                 else RuntimeError(
-                    f"Loading {what} killed its worker {MOST_DEATHS} times. The last one {event.how}."
+                    f"Loading {what} killed its worker {MOST_DEATHS} times. The last one "
+                    f"{event.how}."
                 )
             )
             loaded.failures[place] = Failure(error)
         elif not event.stuck:
             warnings.warn(
-                f"Worker {event.worker} {event.how} while on {what}. It is replaced, and the batch is loaded again.",
+                f"Worker {event.worker} {event.how} while on {what}. It is replaced, and the batch "
+                "is loaded again.",
                 RuntimeWarning,
                 stacklevel=2,
             )

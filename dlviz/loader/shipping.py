@@ -7,7 +7,6 @@ the training process sees its own class again and not a copy.
 
 from __future__ import annotations
 
-import functools
 import pickle
 import sys
 import types
@@ -66,10 +65,11 @@ def _dump(contents: Any, file: IO[bytes]) -> None:
 
     by_value: dict[int, Any] = {}
 
+    tables: Any = ForkingPickler(file).dispatch_table, cloudpickle.Pickler.dispatch_table
+    both = ChainMap(*tables)
+
     class Pickler(cloudpickle.Pickler):
-        dispatch_table = ChainMap(
-            ForkingPickler(file).dispatch_table, cloudpickle.Pickler.dispatch_table
-        )  # type: ignore[arg-type]
+        dispatch_table = both
 
         def reducer_override(self, obj: Any) -> Any:
             if obj is Pickler:  # the last thing pickled, so by_value is complete
@@ -91,9 +91,9 @@ def _is_in_script(obj: Any) -> bool:
     if not isinstance(obj, (type, types.FunctionType)) or obj.__module__ != "__main__":
         return False
     is_package = getattr(main.__spec__, "name", "").endswith("__main__")  # never imported again
-    found = functools.reduce(
-        lambda at, name: getattr(at, name, None), obj.__qualname__.split("."), main
-    )  # type: ignore[arg-type,return-value]
+    found: Any = main
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
     return hasattr(main, "__file__") and not is_package and found is obj
 
 

@@ -71,11 +71,10 @@ class SharedFile:
 
 
 def _inherit(handle: Any) -> SharedFile:
-    descriptor = (
-        os.open(handle, os.O_RDWR | os.O_BINARY | os.O_TEMPORARY)
-        if sys.platform == "win32"
-        else handle.detach()
-    )
+    if sys.platform == "win32":
+        descriptor = os.open(handle, os.O_RDWR | os.O_BINARY | os.O_TEMPORARY)
+    else:
+        descriptor = handle.detach()
     return SharedFile(open(descriptor, "r+b", buffering=0))
 
 

@@ -50,7 +50,7 @@ def _read_numbers(given: Any, name: str, hint: str) -> np.ndarray:
     wrong = f"{name} must be a flat list or array of numbers, but is"
     if isinstance(given, (Dataset, Mapping, str, bytes)) or not isinstance(given, Iterable):
         raise TypeError(f"{wrong} of type {type(given).__name__}. {hint}")
-    if isinstance(given, tuple) and len(given) == 1 and getattr(given[0], "ndim", 0):
+    if isinstance(given, tuple) and len(given) == 1 and getattr(given[0], "ndim", 0) > 0:
         given = given[0]  # from np.where or torch.where
     if isinstance(given, torch.Tensor):
         given = given.detach().cpu()

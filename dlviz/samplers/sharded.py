@@ -89,7 +89,7 @@ class Sharded(DistributedSampler[Any]):
         return left - left % ranks if self.drop_last else left + -left % ranks * bool(self.pad)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the epoch's order, and skip the `start` items that all ranks together have used."""
+        """Choose the epoch's order, and skip the `start` items that the ranks have used in all."""
         self.epoch, self.start, self._passes = whole_number("epoch", epoch), 0, 0
         self._epoch_changed()
         if whole_number("start", start) and start >= self._size() + self.num_replicas:

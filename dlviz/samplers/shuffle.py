@@ -11,7 +11,8 @@ import numpy as np
 SORTED_UP_TO = 4096  # a Feistel network is not uniform enough on few items
 ROUNDS = 3  # each changes both halves
 
-_GOLDEN, _ODD_1, _ODD_2 = np.uint64([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB])  # type: ignore[arg-type,misc]
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ODD_1, _ODD_2 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 def bits(key: int, positions: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ class DistributedWeightedSampler(Sharded):
             sums = (self.weights / self.weights.max()).cumsum()
             sums /= sums[-1]
             return lambda at: pick(indices, sums.searchsorted(uniform(key, at), "right")).tolist()
-        # Give each sample an exponential waiting time, at its weight's rate: first come, first drawn.
+        # Each sample gets an exponential waiting time at its weight's rate. The first are drawn.
         places = np.flatnonzero(self.weights)
         times = np.log(-np.log(uniform(key, places))) - np.log(self.weights[places])
         drawn = places[times.argsort(kind="stable")[: self._draws]]

@@ -128,7 +128,9 @@ def _read_all(sampler: Any) -> list[Any]:
 
 
 def _batch_size(item: Any) -> int:
-    is_batch = isinstance(item, Sized) and not isinstance(item, str) and getattr(item, "ndim", 1)
+    is_batch = (
+        isinstance(item, Sized) and not isinstance(item, str) and getattr(item, "ndim", 1) > 0
+    )
     return len(item) if is_batch else 1
 
 

@@ -135,8 +135,10 @@ class _Case:
         worst = dict.fromkeys(keys[i] for i in np.argsort(-self.seconds)[: min(3, slow.sum())])
         stage = self._main_stage(slow)
         evidence = (
-            f"{slow.sum():,} of {len(slow):,} loads took {self.seconds[slow].sum() / self.loading:.0%} of "
-            f"the loading time: about {span(np.median(self.seconds[slow]))} each, against a typical "
+            f"{slow.sum():,} of {len(slow):,} loads took "
+            f"{self.seconds[slow].sum() / self.loading:.0%} of "
+            f"the loading time: about {span(np.median(self.seconds[slow]))} each, against a "
+            "typical "
             f"{span(np.median(self.seconds))}. The slowest are {', '.join(map(name_key, worst))}"
             + (f", mostly in stage {stage[0]!r}. " if stage else ". ")
             + self._recurrence()
@@ -241,7 +243,8 @@ class _Case:
             else "The training process does the loading itself"
         )
         why = (
-            f"{1 - computing:.0%} of a load is waiting, as for a disk or network, which needs no core"
+            f"{1 - computing:.0%} of a load is waiting, as for a disk or network, which "
+            "needs no core"
             if computing < 0.5
             else f"loading uses {self.computing / self.running:.1f} of the {self.cores:g} cores"
         )
@@ -251,12 +254,9 @@ class _Case:
 
     def costly_samples(self) -> Finding | None:
         stepping = sum(step.cpu * step.threads for each in self.epochs for step in each.steps)
-        if (
-            self.computing < 0.5 * self.loading
-            or (self.computing + stepping) / self.running < FULL * self.cores
-        ):
-            if self.workers < MOST_WORKERS:
-                return None
+        is_full = (self.computing + stepping) / self.running >= FULL * self.cores
+        if not (is_full and self.computing >= 0.5 * self.loading) and self.workers < MOST_WORKERS:
+            return None
         if self.collating > self.loading / 2:
             what, share = "collate_fn", self.collating / self.loading
             halved = [
@@ -269,8 +269,10 @@ class _Case:
             what, share = "__getitem__", 1 - self.collating / self.loading
             halved = [each.scaled(0.5) for each in self.epochs]
         evidence = (
-            f"A sample costs {span(self.loading / self.samples)}, {share:.0%} of it in {what}. With "
-            f"{self.cores:g} usable core{'s' * (self.cores != 1)} kept full, more workers cannot help."
+            f"A sample costs {span(self.loading / self.samples)}, {share:.0%} of it in "
+            f"{what}. With "
+            f"{self.cores:g} usable core{'s' * (self.cores != 1)} kept full, more workers "
+            "cannot help."
         )
         fix = f"Make {what} cheaper, or cache its result; the gain is for half its cost."
         fix += ' To see its parts, wrap them in `with dlviz.stage("name"):`.' * (
@@ -290,7 +292,8 @@ class _Case:
             f"{size:.0f} Python calls a batch and stacking their results."
         )
         fix = (
-            "If the dataset can take a list of indices, wrap it: DataLoader(dlviz.BatchIndexed(dataset), ...). "
+            "If the dataset can take a list of indices, wrap it: "
+            "DataLoader(dlviz.BatchIndexed(dataset), ...). "
             "The gain is for a tenth of the cost."
         )
         return Finding("per_sample_overhead", evidence, fix, self.gain(batched))
@@ -315,13 +318,19 @@ class _Case:
             self.receiving > self.copying
             and nbytes < self.receiving / len(self.tables.batches) * COPY_RATE
         ):
-            fix = "Return a few tensors or arrays, not many Python objects, which are unpickled one by one."
+            fix = (
+                "Return a few tensors or arrays, not many Python objects, which are unpickled "
+                "one by one."
+            )
         elif (
             self.settings.loader == "torch"
             and self.settings.num_workers
             and not self.settings.stream
         ):
-            fix = "Replace DataLoader(...) with dlviz.UnorderedLoader(...), which reuses its shared memory."
+            fix = (
+                "Replace DataLoader(...) with dlviz.UnorderedLoader(...), which reuses its "
+                "shared memory."
+            )
         else:
             fix = "Return smaller types, such as uint8 images, and convert them on the device."
         return Finding(
@@ -335,7 +344,8 @@ class _Case:
         if self.settings.persistent_workers or not self.settings.num_workers:
             return None
         evidence = (
-            f"Starting and ending the workers takes {span((self.before - self.running) / len(self.epochs))} "
+            "Starting and ending the workers takes "
+            f"{span((self.before - self.running) / len(self.epochs))} "
             f"of each {span(self.before / len(self.epochs))} epoch."
         )
         fix = "Stock PyTorch is enough: pass persistent_workers=True, to pay that only once."

@@ -119,7 +119,7 @@ def _read(path: Path) -> dict[str, Any]:
     foreign = f"{path} is not a dlviz timeline. Timeline.load reads what timeline.save writes."
     with path.open("rb") as raw:
         zipped = raw.peek(2)[:2] == b"\x1f\x8b"
-        file, data = gzip.open(raw) if zipped else raw, bytearray()
+        file, data = gzip.GzipFile(fileobj=raw) if zipped else raw, bytearray()
         try:
             while len(data) <= MOST_BYTES and (chunk := file.read(2**24)):
                 data += chunk
@@ -150,7 +150,7 @@ def _check(tables: Tables) -> None:
     """Raise unless every row points at something, so that no later call can trip."""
     settings, samples, stages = tables.settings, tables.samples, tables.stages
     for name, value in dataclasses.asdict(settings).items():
-        kinds = {"cores": (int, float)}.get(name, (type(getattr(Settings, name)),))
+        kinds: Any = {"cores": (int, float)}.get(name, (type(getattr(Settings, name)),))
         if name == "batch_size" or name.startswith("prefetch"):
             kinds = (int, type(None))
         if type(value) not in kinds:

@@ -97,7 +97,7 @@ class Recorder:
         tables = builder.finish()
         for table in tables.values():
             for name in table.dtype.names or ():
-                if table.dtype[name] == float and not name.endswith("cpu"):
+                if table.dtype[name].kind == "f" and not name.endswith("cpu"):
                     table[name] -= origin
         return Tables(
             **tables,

@@ -55,7 +55,7 @@ class StandIn:
         return [load(get, key) for key in keys]
 
     def __iter__(self) -> Iterator[Any]:
-        return _Stream(self, iter(self._dataset))  # type: ignore[call-overload]
+        return _Stream(self, iter(self._dataset))
 
     def _init(self, worker: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self._dataset)

@@ -61,7 +61,7 @@ class Tables:
     origin_ns: int  # Unix time
     dropped: int = 0  # older batches that the recorder let go
 
-    def key(self, row: int) -> Any:
+    def key(self, row: int | np.integer[Any]) -> Any:
         key = int(self.samples["key"][row])
         return key if key >= 0 else self.values[~key]
 

@@ -117,7 +117,7 @@ def _draw_bars(ax: Axes, run: Run, middles: np.ndarray, heights: np.ndarray, end
                     corners[mine], facecolors=colour, linewidths=0, antialiaseds=smooth, snap=False
                 ),
                 autolim=False,
-            )  # type: ignore[arg-type]
+            )
     if 0 < (early := kinds == EARLY).sum() <= 200:
         ax.scatter(starts[early], middles[rows[early]], 12, "black", marker=">", linewidths=0)
 

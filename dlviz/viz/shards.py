@@ -66,7 +66,7 @@ def plot_shards(samplers: Iterable[Any] | Mapping[str, Any]) -> Figure:
 def _draw(grid: np.ndarray, names: list[str], columns: list[Any], summary: str) -> Figure:
     figure, (rows, width) = new_figure(9.6, 1.0 + 0.27 * len(grid)), grid.shape
     ax = figure.subplots()
-    edges = {"edgecolors": "white", "linewidth": 1} if width <= 100 else {}
+    edges: dict[str, Any] = {"edgecolors": "white", "linewidth": 1} if width <= 100 else {}
     ax.pcolormesh(
         np.arange(width + 1) - 0.5,
         np.arange(rows + 1) - 0.5,
@@ -75,7 +75,7 @@ def _draw(grid: np.ndarray, names: list[str], columns: list[Any], summary: str) 
         vmin=0,
         vmax=GAP,
         **edges,
-    )  # type: ignore[arg-type]
+    )
     ax.axhline(rows - 1.5, color="grey", linewidth=0.8)
     ax.set(ylim=(rows - 0.5, -0.5), xlabel="index")
     ax.set_yticks(range(rows), names, size=9, **AS_TEXT)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def animate(timelines: Timeline | Mapping[str, Timeline]) -> Player:
-    """Return `gantt`'s chart as a widget to play, scrub, zoom and hover over, or `.save` as a GIF."""
+    """Return `gantt`'s chart as a widget to play, scrub, zoom and hover over, or to `.save`."""
     _require_widgets("animate")
     from .player import Player
 

@@ -1,0 +1,36 @@
+import gc
+import multiprocessing
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "dlviz", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("dlviz")
+torch.set_num_threads(1)
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["dlviz"])  # so that each worker need not import torch
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def no_worker_left(monkeypatch):
+    for name in "RANK", "WORLD_SIZE":
+        monkeypatch.delitem(os.environ, name, raising=False)
+    yield
+    if multiprocessing.active_children():
+        gc.collect()
+    assert not multiprocessing.active_children()
+
+
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
+def start_method(request):
+    return request.param

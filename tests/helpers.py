@@ -1,0 +1,86 @@
+"""Datasets and tools that several test files share."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+PATIENCE = 120  # seconds for something that must happen; no test passes by its running out
+
+
+class Items:
+    """A plain object whose samples are `make(index)`."""
+
+    def __init__(self, length, make=int):
+        self.length, self.make = length, make
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def draws(index):
+    return torch.tensor(
+        [index, random.random(), np.random.rand(), torch.rand(()).item()], dtype=torch.float64
+    )
+
+
+def lists(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def flat(batches):
+    return [item for batch in lists(batches) for item in batch]
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.005)
+
+
+def first_time(path):
+    """True for the first caller in any process."""
+    try:
+        Path(path).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def write_script(folder, source):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    return str(path)
+
+
+def environment(**extra):
+    return {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **extra}
+
+
+def python(*args, cwd=None, check=True, **env):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, env=environment(**env), capture_output=True, text=True, timeout=280
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done
+
+
+def torchrun(ranks, script, *args, cwd=None):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return python(*launcher, f"--nproc-per-node={ranks}", script, *args, cwd=cwd)
