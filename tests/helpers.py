@@ -75,7 +75,12 @@ def environment(**extra):
 
 def python(*args, cwd=None, check=True, **env):
     done = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, env=environment(**env), capture_output=True, text=True, timeout=280
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=environment(**env),
+        capture_output=True,
+        text=True,
+        timeout=280,
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
     return done

@@ -20,9 +20,11 @@ from .schedule import Allowance, Task
 from .system import SharedFile
 
 EMPTY, QUEUED, RUNNING, DONE = range(4)
-STATE, TICKET, BATCH, PRIORITY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(10)  # per task
+STATE, TICKET, BATCH, PRIORITY, EARLY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(
+    11
+)  # per task
 PLACE, DEADLINE, ASLEEP = range(3)  # per worker
-ROOM, SLOTS, OLDEST, WAITING, TURNS = range(5)  # for all
+ROOM, SLOTS, OLDEST, MOST_EARLY, WAITING, TURNS = range(6)  # for all
 
 
 class Board:
@@ -34,12 +36,12 @@ class Board:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         rows, workers, self.file = state
-        size = 8 * (8 + 8 * workers + 10 * rows)  # a cache line for each worker
+        size = 8 * (8 + 8 * workers + 11 * rows)  # a cache line for each worker
         self.file.reserve(0, size)
         cells = np.frombuffer(self.file.map(size), np.float64)
         self.header = cells[:8]
         self.workers = cells[8 : 8 + 8 * workers].reshape(workers, 8)
-        self.tasks = cells[8 + 8 * workers :].reshape(10, rows)
+        self.tasks = cells[8 + 8 * workers :].reshape(11, rows)
 
     def _region(self, row: int) -> Region:
         return Region(*map(int, self.tasks[ROW:, row].tolist()))
@@ -49,11 +51,19 @@ class Board:
         states = self.tasks[STATE]
         rows = np.flatnonzero(states == QUEUED)
         if len(rows):
-            allowance = Allowance(*self.header[: OLDEST + 1].tolist())
+            allowance = Allowance(*self.header[:WAITING].tolist())
             nbytes = self.tasks[NBYTES][states == DONE].sum()
             if not allowance.has_room(nbytes, int(np.count_nonzero(states >= RUNNING))):
                 rows = rows[self.tasks[BATCH, rows] == allowance.oldest]
         return rows
+
+    def _most_urgent(self, rows: np.ndarray) -> int:
+        priorities, early = self.tasks[PRIORITY], self.tasks[EARLY]
+        row = rows[priorities[rows].argmin()]
+        if early[row] and early[self.tasks[STATE] == RUNNING].sum() >= self.header[MOST_EARLY]:
+            others = rows[early[rows] == 0]
+            row = others[priorities[others].argmin()] if len(others) else row
+        return int(row)
 
     # The workers' side
 
@@ -64,7 +74,7 @@ class Board:
             self.workers[worker, ASLEEP] = not len(rows)
             if not len(rows):
                 return None
-            row = int(rows[self.tasks[PRIORITY, rows].argmin()])
+            row = self._most_urgent(rows)
             self.tasks[WORKER, row] = worker
             self.tasks[STATE, row] = RUNNING
         return row, int(self.tasks[TICKET, row]), self._region(row)
@@ -83,10 +93,12 @@ class Board:
     def post(self, tasks: list[tuple[int, Task, Region]], allowance: Allowance) -> list[int]:
         """Queue (ticket, task, job) triples, and return the workers that need waking."""
         with self.file.locked():
-            self.header[: OLDEST + 1] = allowance
+            self.header[:WAITING] = allowance
             if tasks:
                 rows = np.flatnonzero(self.tasks[STATE] == EMPTY)[: len(tasks)]
-                cells = [(QUEUED, n, t.batch, t.priority, -1, 0, 0, *job) for n, t, job in tasks]
+                cells = [
+                    (QUEUED, n, t.batch, t.priority, t.early, -1, 0, 0, *job) for n, t, job in tasks
+                ]
                 self.tasks[:, rows] = np.array(cells).T
             asleep = np.flatnonzero(self.workers[:, ASLEEP])
             if len(asleep):

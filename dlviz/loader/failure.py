@@ -6,8 +6,10 @@ import contextlib
 import pickle
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
+from .shipping import reduce_if_shipped
 from .transport import dumps
 
 
@@ -77,7 +79,9 @@ class _Bare:
         if isinstance(self.error, OSError):
             fields = {name: getattr(self.error, name) for name in ("errno", "strerror", "filename")}
             attributes |= {name: value for name, value in fields.items() if value is not None}
-        return _rebuild, (type(self.error), args, attributes)
+        kind = type(self.error)
+        is_local = "<locals>" in kind.__qualname__ and reduce_if_shipped(kind) is NotImplemented
+        return _rebuild, ((id(kind), kind.__qualname__) if is_local else kind, args, attributes)
 
 
 def _or_repr(value: Any) -> Any:
@@ -88,9 +92,15 @@ def _or_repr(value: Any) -> Any:
     return value
 
 
-def _rebuild(
-    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
+def _subclasses(kind: Any) -> Iterator[Any]:
+    yield kind
+    for each in kind.__subclasses__():
+        yield from _subclasses(each)
+
+
+def _rebuild(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    if isinstance(kind, tuple):  # a class with no importable name, which a fork left in its place
+        kind = {(id(each), each.__qualname__): each for each in _subclasses(BaseException)}[kind]
     error = kind.__new__(kind)
     error.args = args
     for name, value in attributes.items():

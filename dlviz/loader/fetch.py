@@ -14,7 +14,7 @@ from . import datasets
 from .board import DEADLINE, PLACE
 from .failure import Failure
 from .probe import Load, Probe
-from .seeding import Seeds
+from .seeding import Seeds, Thrift
 
 WHOLE = -1  # in place of a sample's place: the batch as a whole
 
@@ -56,6 +56,7 @@ class Fetcher:
     timeout: float = math.inf
     # Where the training process sees which sample this worker is on, even after its death
     status: MutableSequence[float] = field(default_factory=lambda: [0.0, 0.0])
+    thrift: Thrift = field(default_factory=Thrift)
 
     @property
     def divisible(self) -> bool:
@@ -101,13 +102,31 @@ class Fetcher:
     ) -> Any:
         get = get or functools.partial(operator.getitem, self.dataset)
         get = functools.partial(probe.load, get) if probe else get
-        _, first, keys = job.batch
-        places = job.places or range(len(keys))
+        keys = job.batch.keys
+        places: Sequence[int] = job.places or range(len(keys))
         if samples or job.failed:
             end = min(job.failed) if job.failed and not self.skip else len(keys)
-            places = [p for p in places if p < end and p not in samples and p not in job.failed]  # type: ignore[assignment]
-        status, seed, timeout = self.status, job.seeds.sample, self.timeout
-        seconds, start = [], perf_counter()
+            places = [p for p in places if p < end and p not in samples and p not in job.failed]
+        thrift, loaded = self.thrift, None
+        if thrift.may_skip:
+            loaded = thrift.checking(self._loop, job, places, get, job.seeds.sample_for_torch)
+        if loaded is None or thrift.has_drawn:
+            get = functools.partial(thrift.watch, get) if thrift.should_watch else get
+            loaded = self._loop(job, places, get, job.seeds.sample)
+        values, result.failures, result.seconds = loaded
+        result.places = places[: len(result.seconds)]
+        thrift.timed(result.seconds)
+        return samples | values
+
+    def _loop(
+        self,
+        job: Job,
+        places: Sequence[int],
+        get: Callable[[Any], Any],
+        seed: Callable[[int], None],
+    ) -> tuple[dict[int, Any], dict[int, Failure], list[float]]:
+        (_, first, keys), status, timeout = job.batch, self.status, self.timeout
+        samples, failures, seconds, start = {}, {}, [], perf_counter()
         for place in places:
             status[DEADLINE] = start + timeout
             status[PLACE] = place
@@ -115,13 +134,12 @@ class Fetcher:
             try:
                 samples[place] = get(keys[place])
             except Exception as error:
-                result.failures[place] = Failure(error)
+                failures[place] = Failure(error)
                 if not self.skip:
                     break
-            seconds.append((end_time := perf_counter()) - start)
-            start = end_time
-        result.places, result.seconds = places[: len(seconds)], seconds
-        return samples
+            seconds.append((end := perf_counter()) - start)
+            start = end
+        return samples, failures, seconds
 
     def _all(self, job: Job, ready: dict[int, Any], result: Result, probe: Probe | None) -> Any:
         get, keys = self.dataset.__getitems__, job.batch.keys

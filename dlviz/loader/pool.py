@@ -142,7 +142,7 @@ class Pool:
             elif now > self.board.workers[id, DEADLINE]:
                 ticket, place, deadline = self.board.running(id)
                 if now > deadline:
-                    stack = self.stack(id)
+                    stack = self.last_words(id)
                     lost = self._bury(id)
                     is_same = (lost.ticket, lost.place) == (ticket, place)
                     yield lost._replace(how=stack, stuck=True) if is_same else lost
@@ -185,17 +185,15 @@ class Pool:
         states = {id: self.board.running(id) for id in self._workers}
         return {ticket: (id, place) for id, (ticket, place, _) in states.items() if ticket}
 
-    def stack(self, id: int) -> str:
-        """Return where in the user's code a worker is, innermost call first."""
+    def last_words(self, id: int) -> str:
+        """End a worker, and return where in the user's code it was, innermost call first."""
         file, text = self._stacks.file, ""
         if worker.SHOW_STACK and self._workers[id].process.is_alive():
             file.seek(0)
             file.truncate()
             os.kill(self._workers[id].process.pid, worker.SHOW_STACK)
-            give_up = time.perf_counter() + GRACE_SECONDS
-            while "_serve" not in text and time.perf_counter() < give_up:
-                time.sleep(0.005)
-                text = os.pread(file.fileno(), 2**16, 0).decode(errors="replace")
+            self._workers[id].process.join(GRACE_SECONDS)
+            text = os.pread(file.fileno(), 2**16, 0).decode(errors="replace")
         lines = (line for line in text.splitlines() if line.startswith("  File"))
         ours = os.path.dirname(__file__)
         return "\n".join(itertools.takewhile(lambda line: ours not in line, lines))

@@ -71,7 +71,8 @@ class State:
                 **{each.name: saved["progress"][each.name] for each in fields(Progress)}
             )
             progress.missing = list(progress.missing)
-            return cls(**values | {"shape": Shape(**saved["shape"]), "progress": progress})
+            values.update(shape=Shape(**saved["shape"]), progress=progress)
+            return cls(**values)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{wrong}: an entry is missing or wrong ({error}).") from None
 

@@ -164,7 +164,7 @@ class Run:
         for ticket, (worker, place) in sorted(self.pool.running().items()):
             if ticket in self._tasks:
                 what = self._name(self._batches[self._tasks[ticket].batch], place)
-                return f"Worker {worker} was loading {what}{_at(self.pool.stack(worker))}"
+                return f"Worker {worker} was loading {what}{_at(self.pool.last_words(worker))}"
         return ""
 
     def _name(self, loaded: Loaded, place: int) -> str:

@@ -43,11 +43,12 @@ class Task(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    """The memory bound, checked as a task starts, because only loading reveals a batch's size."""
+    """Checked as a task starts, because only loading reveals a batch's size."""
 
     room: float  # bytes
     slots: float  # one batch a worker is allowed whatever its size
     oldest: float  # tasks of this batch may start even without room
+    most_early: float  # with this many early tasks running, any other task goes first
 
     def has_room(self, nbytes: float, started: int) -> bool:
         """The arguments count the tasks whose end the schedule has not yet been told."""
@@ -91,7 +92,7 @@ class Schedule:
         self._ready: OrderedDict[int, None] = OrderedDict()
         self._due: list[Task] = []  # a heap
         self._early: deque[Task] = deque()  # by priority, beyond the window
-        self._released = self._held_bytes = self._added = 0
+        self._kept_back = self._released = self._held_bytes = self._added = 0
         self._slow_seconds = self._early_turn = 0.0
         self._ended, self._sized = False, not history.is_empty
 
@@ -157,7 +158,8 @@ class Schedule:
     @property
     def allowance(self) -> Allowance:
         oldest = next(iter(self._batches), -1)
-        return Allowance(self.budget - self._held_bytes, self.workers - len(self._ready), oldest)
+        room, slots = self.budget - self._held_bytes, self.workers - len(self._ready)
+        return Allowance(room, slots, oldest, self.workers - self._kept_back)
 
     def release(self) -> list[Task]:
         """Return the tasks that may now be queued."""
@@ -213,21 +215,23 @@ class Schedule:
         ]
         self._slow_seconds += sum(seconds for *_, seconds in slow)
         for number, place, seconds in slow:
-            lead, gap = self._pace(len(self._batches[number].keys), seconds)
+            lead, gap, self._kept_back = self._pace(len(self._batches[number].keys), seconds)
             turn = min(max(number - lead, self._early_turn + gap), number - 0.5)
             self._early_turn = max(self._early_turn, turn)
             self._early.append(self._part(Task(self._early_turn, number, (place,), early=True)))
 
-    def _pace(self, batch_size: int, seconds: float) -> tuple[float, float]:
-        """Return, in batches, a slow sample's head start and its gap to the early start before.
+    def _pace(self, batch_size: int, seconds: float) -> tuple[float, float, int]:
+        """Return a slow sample's lead and gap, in batches, and how many workers to keep back.
 
-        The head start covers its load even if batches go by as fast as they can. The gap keeps
-        ordinary batches coming in between. Early starts crowd together only as far as workers
-        have time to spare, or the loop would wait for them in any case.
+        The lead is its head start, which covers its load even if batches go by well above their
+        mean pace. The gap to the early start before keeps ordinary batches coming in between. And
+        if the step is slow enough for hunger to cost time, some workers put ordinary work first.
         """
         ordinary, step = batch_size * self.history.typical_seconds, self.history.step_seconds
         slow = self._slow_seconds / self._added  # seconds of slow samples in the mean batch
-        lead = 1.25 * seconds / max(step, ordinary / self.workers, 1e-6) + self.workers
-        supply = (ordinary + slow) / self.workers
-        spread = min(max(min(supply, step) / max(supply, step), 0.25), 0.8)
-        return lead, spread * seconds / slow
+        supply = (ordinary + slow) / self.workers  # seconds a batch, if the loop took no time
+        pace = max(supply, step)
+        lead = seconds / max(pace / 3, step / 1.25, ordinary / self.workers / 1.25) + self.workers
+        spread = min(max(min(supply, step) / pace, 0.25), 0.8)
+        feeders = min(max(round(ordinary / pace), 1), self.workers - 1) if step > supply / 2 else 0
+        return lead, spread * seconds / slow, feeders

@@ -119,8 +119,11 @@ def _handle_signals(stacks: SharedFile) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    if SHOW_STACK:  # faulthandler answers even from inside C code
-        faulthandler.register(SHOW_STACK, stacks.file, all_threads=False)
+    if SHOW_STACK:
+        # faulthandler answers even from inside C code. The signal then ends the worker, because a
+        # call that it has interrupted may return nonsense.
+        signal.signal(SHOW_STACK, signal.SIG_DFL)
+        faulthandler.register(SHOW_STACK, stacks.file, all_threads=False, chain=True)
 
 
 def _end_with_parent() -> None:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-_seed_torch = torch.default_generator.manual_seed  # torch.manual_seed is 50 times slower
+MASK = 2**64 - 1
+seed_torch = torch.default_generator.manual_seed  # torch.manual_seed is 50 times slower
 
 
 def seed_globals(seed: int) -> None:
-    _seed_torch(seed & 0xFFFF_FFFF_FFFF_FFFF)
-    random.seed(seed & 0xFFFF_FFFF_FFFF_FFFF)
+    seed_torch(seed & MASK)
+    random.seed(seed & MASK)
     np.random.seed((seed ^ 0x9E37_79B9) & 0xFFFF_FFFF)  # torch's seed would give torch's stream
 
 

@@ -165,7 +165,7 @@ class TorchReplay(Replay):
 
 
 class OurReplay(Replay):
-    """Drives `Schedule` as `loader.run.Run` does, with a heap in place of the shared board."""
+    """Drives `Schedule` as `loader.run.Run` does, with heaps in place of the shared board."""
 
     history: History
 
@@ -180,11 +180,11 @@ class OurReplay(Replay):
             self.history,
             divisible=bool(costs.count.max() == 1),
         )
-        self._queue: list[Task] = []
+        self._queues: tuple[list[Task], ...] = [], []  # ordinary and early
         self._done: list[tuple[Task, int, Sequence[int], list[float]]] = []  # and not yet collected
         self._idle: deque[Process] = deque()
         self._in_parts: dict[int, set[int]] = {}
-        self._added = self._started = self._done_bytes = 0
+        self._early = self._added = self._started = self._done_bytes = 0
         self._left: float | None = None
         self._top_up()
         super().run()
@@ -196,24 +196,32 @@ class OurReplay(Replay):
         if self._added == len(self.batches):
             self._schedule.end()
         for task in self._schedule.release():
-            heapq.heappush(self._queue, task)
+            heapq.heappush(self._queues[task.early], task)
         self._allowance = self._schedule.allowance
-        self.clock.wake(self._idle, len(self._queue))
+        self.clock.wake(self._idle, sum(map(len, self._queues)))
 
     def _claim(self) -> Task | None:
-        if self._queue and self._allowance.has_room(self._done_bytes, self._started):
-            return heapq.heappop(self._queue)
-        oldest = [task for task in self._queue if task.batch == self._allowance.oldest]
-        if oldest:
-            self._queue.remove(min(oldest))
-            heapq.heapify(self._queue)
-        return min(oldest, default=None)
+        """Choose a task by the same rules as `Board.claim`."""
+        allowance = self._allowance
+        if has_room := allowance.has_room(self._done_bytes, self._started):
+            choices = [queue[0] for queue in self._queues if queue]
+        else:
+            choices = [t for queue in self._queues for t in queue if t.batch == allowance.oldest]
+        if self._early >= allowance.most_early:
+            choices = [task for task in choices if not task.early] or choices
+        task = min(choices, default=None)
+        if task and has_room:
+            heapq.heappop(self._queues[task.early])
+        elif task:
+            self._queues[task.early].remove(task)
+            heapq.heapify(self._queues[task.early])
+        return task
 
     def work(self, worker: int) -> Process:
         while True:
             while (task := self._claim()) is None:
                 yield self._idle
-            self._started += 1
+            self._started, self._early = self._started + 1, self._early + task.early
             batch, in_parts = self.batches[task.batch], self._in_parts.setdefault(task.batch, set())
             places = task.places or [p for p in range(len(batch)) if p not in in_parts]
             in_parts.update(task.places)
@@ -221,7 +229,7 @@ class OurReplay(Replay):
             yield from self.load(worker, task.batch, calls, not task.places, task.early)
             nbytes = round(self.costs.nbytes * (len(task.places) or self.size(task.batch)))
             self._done.append((task, nbytes, places, [self._cpu[c] + self._wait[c] for c in calls]))
-            self._done_bytes += nbytes
+            self._done_bytes, self._early = self._done_bytes + nbytes, self._early - task.early
             self.clock.wake(self.loop)
 
     def take(self) -> int | None:

@@ -27,13 +27,17 @@ class Whole(Items):
 def arguments(draw):
     length = draw(st.integers(0, 40))
     index = st.integers(0, max(length - 1, 0))
-    dataset = draw(st.sampled_from([Items(length), Whole(length), Subset(Items(99), range(9, 9 + length))]))
+    dataset = draw(
+        st.sampled_from([Items(length), Whole(length), Subset(Items(99), range(9, 9 + length))])
+    )
     options = {"num_workers": draw(st.integers(0, 3))}
     if options["num_workers"]:
         options["prefetch_factor"] = draw(st.sampled_from([None, 1, 3]))
         options["persistent_workers"] = draw(st.booleans())
     if length and draw(st.booleans()):
-        options["batch_sampler"] = draw(st.lists(st.lists(index, min_size=1, max_size=5), max_size=9))
+        options["batch_sampler"] = draw(
+            st.lists(st.lists(index, min_size=1, max_size=5), max_size=9)
+        )
     else:
         options["batch_size"] = draw(st.sampled_from([None, 1, 3, 64]))
         options["drop_last"] = bool(options["batch_size"]) and draw(st.booleans())
@@ -58,11 +62,22 @@ def test_same_batches_as_dataloader(arguments, in_order, prefetch_bytes):
 
 def test_takes_dataloaders_arguments_in_order():
     stock, ours = (inspect.signature(kind).parameters for kind in (DataLoader, UnorderedLoader))
-    assert [(p.name, p.kind) for p in ours.values()][: len(stock)] == [(p.name, p.kind) for p in stock.values()]
+    assert [(p.name, p.kind) for p in ours.values()][: len(stock)] == [
+        (p.name, p.kind) for p in stock.values()
+    ]
 
 
 def test_shuffle_with_a_generator_covers_the_dataset_in_a_new_order_each_epoch(start_method):
-    loader = UnorderedLoader(Items(50), 4, True, num_workers=2, generator=seeded(), in_order=True, persistent_workers=True, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        Items(50),
+        4,
+        True,
+        num_workers=2,
+        generator=seeded(),
+        in_order=True,
+        persistent_workers=True,
+        multiprocessing_context=start_method,
+    )
     first, second = flat(loader), flat(loader)
     assert sorted(first) == sorted(second) == list(range(50))
     assert first != second
@@ -71,7 +86,9 @@ def test_shuffle_with_a_generator_covers_the_dataset_in_a_new_order_each_epoch(s
 def test_string_and_tuple_keys():
     keys = ["a", ("b", 1), "c"]
     loader = UnorderedLoader({key: n for n, key in enumerate(keys)}, 3, sampler=keys, num_workers=1)
-    assert [(indices, batch.tolist()) for indices, batch in loader.with_indices()] == [(keys, [0, 1, 2])]
+    assert [(indices, batch.tolist()) for indices, batch in loader.with_indices()] == [
+        (keys, [0, 1, 2])
+    ]
 
 
 def test_with_indices_without_batches():
@@ -101,14 +118,16 @@ ODD = {
     "conjugate": torch.tensor([1 + 2j]).conj(),
     "scalar": torch.tensor(3),
     "requires_grad": torch.ones(2, requires_grad=True),
-    "array": LARGE.numpy().T,
+    "array": LARGE.numpy().copy().T,
     "named": Pair(LARGE, [np.int8(3), 2.5]),
 }
 
 
 def test_odd_batches_arrive_as_they_were(start_method):
     dataset = Items(2, lambda _: ODD)
-    (batch,) = UnorderedLoader(dataset, 2, num_workers=1, collate_fn=Detections, multiprocessing_context=start_method)
+    (batch,) = UnorderedLoader(
+        dataset, 2, num_workers=1, collate_fn=Detections, multiprocessing_context=start_method
+    )
     assert type(batch) is Detections
     assert type(batch.boxes[1]["named"]) is Pair
     assert batch.boxes[1]["requires_grad"].requires_grad
@@ -117,7 +136,9 @@ def test_odd_batches_arrive_as_they_were(start_method):
 
 
 def test_a_batch_can_be_changed_in_place():
-    for small, large in UnorderedLoader(Items(4, lambda i: (np.full(2, i), LARGE)), 2, num_workers=1):
+    for small, large in UnorderedLoader(
+        Items(4, lambda i: (np.full(2, i), LARGE)), 2, num_workers=1
+    ):
         small += 1
         assert torch.equal(large.add_(1)[0], LARGE + 1)
 
@@ -130,13 +151,21 @@ def test_worker_info_and_init(start_method):
         info = get_worker_info()
         return info.id == info.dataset.marked, info.num_workers, type(info.dataset) is Items
 
-    loader = UnorderedLoader(Items(8, describe), None, num_workers=2, worker_init_fn=init, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        Items(8, describe),
+        None,
+        num_workers=2,
+        worker_init_fn=init,
+        multiprocessing_context=start_method,
+    )
     assert list(loader) == [[True, 2, True]] * 8
 
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_persistent_workers(persistent):
-    loader = UnorderedLoader(Items(2, lambda _: os.getpid()), num_workers=1, persistent_workers=persistent)
+    loader = UnorderedLoader(
+        Items(2, lambda _: os.getpid()), num_workers=1, persistent_workers=persistent
+    )
     assert (flat(loader) == flat(loader)) == persistent
 
 
@@ -147,7 +176,9 @@ class Stream(IterableDataset):
 
 
 def test_an_iterable_dataset_runs_on_torchs_iterator():
-    assert lists(UnorderedLoader(Stream(), 2, num_workers=2, in_order=True)) == lists(DataLoader(Stream(), 2, num_workers=2))
+    assert lists(UnorderedLoader(Stream(), 2, num_workers=2, in_order=True)) == lists(
+        DataLoader(Stream(), 2, num_workers=2)
+    )
     with pytest.raises(TypeError, match="no indices"):
         UnorderedLoader(Stream()).with_indices()
 
@@ -166,7 +197,9 @@ def test_a_batch_sampler_may_refill_its_list():
             batch[:] = [index]
             yield batch
 
-    assert sorted(flat(UnorderedLoader(Items(6), batch_sampler=refilling(), num_workers=2))) == [*range(6)]
+    assert sorted(flat(UnorderedLoader(Items(6), batch_sampler=refilling(), num_workers=2))) == [
+        *range(6)
+    ]
 
 
 def test_set_epoch_reaches_the_sampler_and_persistent_workers_datasets(start_method):
@@ -182,14 +215,22 @@ def test_set_epoch_reaches_the_sampler_and_persistent_workers_datasets(start_met
         def __iter__(self):
             yield self.epoch
 
-    loader = UnorderedLoader(Subset(Shifted(9), range(9)), sampler=Shifted(1), num_workers=1, persistent_workers=True, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        Subset(Shifted(9), range(9)),
+        sampler=Shifted(1),
+        num_workers=1,
+        persistent_workers=True,
+        multiprocessing_context=start_method,
+    )
     for epoch in 1, 5:
         loader.set_epoch(epoch)
         assert flat(loader) == [101 * epoch]
 
 
 def test_copies_and_pickles_are_independent():
-    loader = UnorderedLoader(Items(9), 2, True, num_workers=1, persistent_workers=True, in_order=True)
+    loader = UnorderedLoader(
+        Items(9), 2, True, num_workers=1, persistent_workers=True, in_order=True
+    )
     flat(loader)
     twins = copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))
     expected = flat(loader)
@@ -202,7 +243,9 @@ def test_pinning_happens_off_the_training_thread(monkeypatch):
     monkeypatch.setattr("dlviz.loader.pinning.is_wanted", lambda *_: True)
     monkeypatch.setattr("torch.accelerator.current_device_index", lambda: 0)
     monkeypatch.setattr("torch.accelerator.set_device_index", lambda _: None)
-    monkeypatch.setattr(Detections, "pin_memory", lambda self: (self.boxes, threading.current_thread().name))
+    monkeypatch.setattr(
+        Detections, "pin_memory", lambda self: (self.boxes, threading.current_thread().name)
+    )
     loader = UnorderedLoader(Items(6), 2, num_workers=2, collate_fn=Detections, pin_memory=True)
     assert sorted(loader) == [([n, n + 1], "dlviz-pin_0") for n in (0, 2, 4)]
 
@@ -216,14 +259,23 @@ def test_pin_memory_without_an_accelerator_warns():
 @pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_are_pinned(workers):
-    for batch in UnorderedLoader(Items(8, lambda _: LARGE), 2, num_workers=workers, pin_memory=True):
+    for batch in UnorderedLoader(
+        Items(8, lambda _: LARGE), 2, num_workers=workers, pin_memory=True
+    ):
         assert batch.is_pinned()
         assert torch.equal(batch.cuda(non_blocking=True)[1].cpu(), LARGE)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"on_error": "ignore"}, {"prefetch_bytes": "1GB"}, {"prefetch_bytes": 0}, {"sample_timeout": -1}, {"sample_timeout": 5}, {"timeout": 5}],
+    [
+        {"on_error": "ignore"},
+        {"prefetch_bytes": "1GB"},
+        {"prefetch_bytes": 0},
+        {"sample_timeout": -1},
+        {"sample_timeout": 5},
+        {"timeout": 5},
+    ],
     ids=str,
 )
 def test_bad_arguments_are_named(options):

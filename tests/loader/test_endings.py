@@ -24,7 +24,9 @@ def no_garbage_collector():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_break_then_a_new_epoch_has_no_stale_batch(persistent):
     sampler = list(range(40))
-    loader = UnorderedLoader(Items(99), sampler=sampler, num_workers=2, persistent_workers=persistent)
+    loader = UnorderedLoader(
+        Items(99), sampler=sampler, num_workers=2, persistent_workers=persistent
+    )
     for _ in range(5):
         next(iter(loader))
     sampler[:] = range(50, 90)
@@ -33,7 +35,9 @@ def test_break_then_a_new_epoch_has_no_stale_batch(persistent):
 
 def test_two_live_iterators():
     loader = UnorderedLoader(Items(20), num_workers=2, persistent_workers=True, in_order=True)
-    assert [(a.item(), b.item()) for a, b in zip(loader, loader, strict=True)] == [(n, n) for n in range(20)]
+    assert [(a.item(), b.item()) for a, b in zip(loader, loader, strict=True)] == [
+        (n, n) for n in range(20)
+    ]
 
 
 def test_break_ends_the_workers_at_once(no_garbage_collector):
@@ -99,7 +103,14 @@ def stuck(tmp_path, start_method):
     command = [sys.executable, write_script(tmp_path, STUCK), start_method]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), start_new_session=True, preexec_fn=restore, **pipes) as parent:
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env=environment(),
+        start_new_session=True,
+        preexec_fn=restore,
+        **pipes,
+    ) as parent:
         try:
             wait_until((tmp_path / "stuck").exists)
             yield parent
@@ -119,7 +130,9 @@ def test_ctrl_c_says_where_a_sample_is_stuck_and_the_loader_works_again(stuck):
 
 def test_a_killed_parent_leaves_no_worker_and_no_shared_memory(stuck):
     family = psutil.Process(stuck.pid).children(recursive=True)
-    shared = [each.path for each in psutil.Process(stuck.pid).memory_maps() if "/dev/shm" in each.path]
+    shared = [
+        each.path for each in psutil.Process(stuck.pid).memory_maps() if "/dev/shm" in each.path
+    ]
     stuck.kill()
 
     def is_gone(process):

@@ -58,7 +58,12 @@ def test_an_error_keeps_its_type_attributes_traceback_and_index(start_method):
     class Local(TwoArguments):
         pass
 
-    loader = UnorderedLoader(failing(raising(lambda: Local(7, "x"))), 2, num_workers=1, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        failing(raising(lambda: Local(7, "x"))),
+        2,
+        num_workers=1,
+        multiprocessing_context=start_method,
+    )
     error, text = report(loader, Local)
     assert (error.code, error.path) == (7, "x")
     assert "broken_sample" in text and "index 5" in text
@@ -74,7 +79,9 @@ def test_an_oserror_through_a_subset(workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_stopiteration_does_not_end_the_epoch(workers):
-    error, text = report(UnorderedLoader(failing(raising(StopIteration)), num_workers=workers), RuntimeError)
+    error, text = report(
+        UnorderedLoader(failing(raising(StopIteration)), num_workers=workers), RuntimeError
+    )
     assert type(error.__cause__) is StopIteration
     assert "index 5" in text
 
@@ -89,7 +96,10 @@ def test_an_unpicklable_result_or_error_names_its_indices():
 @pytest.mark.parametrize("sample", [None, torch.zeros(3)])
 def test_a_collation_error_names_the_batch(sample):
     dataset = Items(8, lambda index: sample if index == 5 else torch.zeros(2))
-    assert "collating indices [4, 5]" in report(UnorderedLoader(dataset, 2, num_workers=1), Exception)[1]
+    assert (
+        "collating indices [4, 5]"
+        in report(UnorderedLoader(dataset, 2, num_workers=1), Exception)[1]
+    )
 
 
 def test_the_rest_of_an_epoch_follows_an_error():
@@ -101,7 +111,12 @@ def test_the_rest_of_an_epoch_follows_an_error():
 
 
 def test_a_failure_at_start_up_is_raised(start_method):
-    loader = UnorderedLoader(Items(4), num_workers=1, worker_init_fn=lambda _: 1 / 0, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        Items(4),
+        num_workers=1,
+        worker_init_fn=lambda _: 1 / 0,
+        multiprocessing_context=start_method,
+    )
     assert "starting worker 0" in report(loader, ZeroDivisionError)[1]
 
 
@@ -112,7 +127,10 @@ def test_an_unpicklable_dataset_under_spawn_says_what_to_do():
 
 @pytest.mark.parametrize("init", [lambda _: die(), lambda _: os._exit(3)])
 def test_workers_that_never_start_are_not_restarted_forever(init):
-    assert "before it loaded anything" in report(UnorderedLoader(Items(4), num_workers=1, worker_init_fn=init), RuntimeError)[1]
+    assert (
+        "before it loaded anything"
+        in report(UnorderedLoader(Items(4), num_workers=1, worker_init_fn=init), RuntimeError)[1]
+    )
 
 
 def test_a_dead_workers_batch_is_loaded_again_bit_for_bit(start_method, tmp_path):
@@ -121,9 +139,19 @@ def test_a_dead_workers_batch_is_loaded_again_bit_for_bit(start_method, tmp_path
             segfault()
         return draws(index)
 
-    loader = UnorderedLoader(Items(12, load), 2, True, num_workers=1, generator=seeded(), in_order=True, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        Items(12, load),
+        2,
+        True,
+        num_workers=1,
+        generator=seeded(),
+        in_order=True,
+        multiprocessing_context=start_method,
+    )
     with pytest.warns(RuntimeWarning, match="SIGSEGV.*index 5"):
-        assert lists(loader) == lists(UnorderedLoader(Items(12, draws), 2, True, generator=seeded()))
+        assert lists(loader) == lists(
+            UnorderedLoader(Items(12, draws), 2, True, generator=seeded())
+        )
 
 
 def test_a_death_while_sending(tmp_path):
@@ -150,7 +178,10 @@ def test_deaths_between_batches_and_between_epochs():
 
 
 def test_a_sample_that_always_kills_is_named():
-    assert "index 5 killed its worker 3 times" in report(UnorderedLoader(failing(die), 4, num_workers=2), RuntimeError)[1]
+    assert (
+        "index 5 killed its worker 3 times"
+        in report(UnorderedLoader(failing(die), 4, num_workers=2), RuntimeError)[1]
+    )
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -167,13 +198,20 @@ def test_skip_shortens_the_batch(action, kind, whole):
 
 
 def test_a_stuck_sample_is_ended_and_located(start_method):
-    loader = UnorderedLoader(failing(stuck_in_c, 0, 1), num_workers=1, sample_timeout=0.5, multiprocessing_context=start_method)
+    loader = UnorderedLoader(
+        failing(stuck_in_c, 0, 1),
+        num_workers=1,
+        sample_timeout=0.5,
+        multiprocessing_context=start_method,
+    )
     error, _ = report(loader, TimeoutError)
     assert "index 0" in str(error) and "stuck_in_c" in str(error)
 
 
 def test_a_stuck_sample_can_be_skipped():
-    loader = UnorderedLoader(failing(stuck_in_c), 4, num_workers=2, sample_timeout=2, on_error="skip")
+    loader = UnorderedLoader(
+        failing(stuck_in_c), 4, num_workers=2, sample_timeout=2, on_error="skip"
+    )
     assert sorted(flat(loader)) == [index for index in range(12) if index != 5]
     assert type(loader.skipped[0].error) is TimeoutError
 
@@ -187,7 +225,10 @@ def test_an_emptied_batch_is_left_out_but_not_with_several_ranks():
     dataset = failing(raising(KeyError), 2, 4)
     assert flat(UnorderedLoader(dataset, on_error="skip")) == [0, 1, 3]
     sampler = DistributedSampler(dataset, 2, 0, shuffle=False)
-    assert "out of step" in report(UnorderedLoader(dataset, sampler=sampler, on_error="skip"), RuntimeError)[1]
+    assert (
+        "out of step"
+        in report(UnorderedLoader(dataset, sampler=sampler, on_error="skip"), RuntimeError)[1]
+    )
 
 
 @pytest.mark.parametrize("length", [6, 10**9])

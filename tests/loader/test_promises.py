@@ -28,7 +28,9 @@ def test_a_run_is_the_same_for_any_workers(start_method):
 
 
 def test_unordered_batches_keep_their_members_and_draws():
-    assert list(map(sorted, two_epochs(num_workers=3, in_order=False))) == list(map(sorted, two_epochs()))
+    assert list(map(sorted, two_epochs(num_workers=3, in_order=False))) == list(
+        map(sorted, two_epochs())
+    )
 
 
 def test_streams_differ_by_sample_library_epoch_rank_and_seed():
@@ -40,6 +42,15 @@ def test_streams_differ_by_sample_library_epoch_rank_and_seed():
     assert len(set(values)) == len(values) == 180
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, np.random.randn])
+def test_tiny_samples_that_rarely_draw_are_seeded_all_the_same(draw):
+    def run(batch_size):
+        dataset = Items(900, lambda index: draw() if index in (700, 701, 850) else 0.0)
+        return flat(UnorderedLoader(dataset, batch_size, generator=seeded()))
+
+    assert run(100) == run(1)
+
+
 def test_collate_fn_and_getitems_are_seeded_for_each_batch():
     class Whole(Items):
         def __getitems__(self, indices):
@@ -47,7 +58,11 @@ def test_collate_fn_and_getitems_are_seeded_for_each_batch():
 
     def run(dataset, workers):
         noisy = lambda samples: default_collate(samples) + random.random()  # noqa: E731
-        return lists(UnorderedLoader(dataset, 3, num_workers=workers, collate_fn=noisy, generator=seeded(), in_order=True))
+        return lists(
+            UnorderedLoader(
+                dataset, 3, num_workers=workers, collate_fn=noisy, generator=seeded(), in_order=True
+            )
+        )
 
     assert run(Whole(12), 0) == run(Whole(12), 2)
     assert run(Items(12, float), 0) == run(Items(12, float), 2)
@@ -76,7 +91,11 @@ def test_workers_go_on_behind_a_slow_sample(in_order, start_method):
         assert index or last_is_loaded.wait(PATIENCE)
         return index
 
-    got = flat(UnorderedLoader(Items(100, load), num_workers=2, in_order=in_order, multiprocessing_context=context))
+    got = flat(
+        UnorderedLoader(
+            Items(100, load), num_workers=2, in_order=in_order, multiprocessing_context=context
+        )
+    )
     assert sorted(got) == list(range(100))
     assert (got[0] == 0) == in_order
 
@@ -93,10 +112,19 @@ def counting(size):
 
 
 @pytest.mark.parametrize("in_order", [False, True])
-@pytest.mark.parametrize(("options", "least", "most"), [({"prefetch_bytes": 5 * 2**20}, 4, 7), ({"prefetch_bytes": 1}, 1, 3), ({"prefetch_factor": 2}, 4, 4)])
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ({"prefetch_bytes": 5 * 2**20}, 4, 7),
+        ({"prefetch_bytes": 1}, 1, 3),
+        ({"prefetch_factor": 2}, 4, 4),
+    ],
+)
 def test_a_slow_loop_bounds_the_prefetch(options, least, most, in_order):
     dataset, loaded = counting(2**20)
-    for taken, _ in enumerate(UnorderedLoader(dataset, num_workers=2, in_order=in_order, **options), 1):
+    for taken, _ in enumerate(
+        UnorderedLoader(dataset, num_workers=2, in_order=in_order, **options), 1
+    ):
         wait_until(lambda: loaded.value >= min(taken + least, 60))  # noqa: B023
         time.sleep(0.002)  # gives workers the chance to overrun
         assert loaded.value - taken <= most
@@ -111,7 +139,12 @@ def test_the_default_budget_lets_eight_ranks_share_the_machine(monkeypatch):
 
 
 def test_views_outlive_their_batch_and_the_loader():
-    loader = UnorderedLoader(Items(60, lambda i: torch.full((50_000,), i)), num_workers=2, prefetch_bytes=2**21, in_order=True)
+    loader = UnorderedLoader(
+        Items(60, lambda i: torch.full((50_000,), i)),
+        num_workers=2,
+        prefetch_bytes=2**21,
+        in_order=True,
+    )
     kept = [batch[0, 5:9].numpy() for batch in loader]
     list(loader)
     assert [view.tolist() for view in kept] == [[index] * 4 for index in range(60)]
@@ -123,9 +156,10 @@ def test_keeping_a_tensor_from_each_of_2000_batches_with_few_descriptors():
         from dlviz import UnorderedLoader
         from tests.helpers import Items
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        dataset = Items(2000, lambda i: (torch.full((250_000,), float(i)), torch.full((40_000,), float(i))))
+        dataset = Items(2000, lambda i: [torch.full((n,), float(i)) for n in (250_000, 40_000)])
         before = psutil.Process().memory_info().rss
-        loader = UnorderedLoader(dataset, num_workers=2, in_order=True, prefetch_bytes=2**25, multiprocessing_context="fork")
+        options = dict(in_order=True, prefetch_bytes=2**25, multiprocessing_context="fork")
+        loader = UnorderedLoader(dataset, num_workers=2, **options)
         kept = [small for _, small in loader]
         assert all((each == index).all() for index, each in enumerate(kept))
         print((psutil.Process().memory_info().rss - before) / sum(each.nbytes for each in kept))
@@ -137,7 +171,9 @@ def test_batches_larger_than_shared_memory_arrive_with_one_warning(monkeypatch, 
     monkeypatch.setattr(system, "shared_bytes", lambda: 2**22)
     dataset = Items(8, lambda i: torch.full((2**20,), float(i)))
     with pytest.warns(RuntimeWarning, match="Shared memory is too small") as caught:
-        batches = list(UnorderedLoader(dataset, 2, num_workers=1, multiprocessing_context=start_method))
+        batches = list(
+            UnorderedLoader(dataset, 2, num_workers=1, multiprocessing_context=start_method)
+        )
     assert [batch.mean(1).tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert len(caught) == 1
 
@@ -150,14 +186,23 @@ def test_a_real_small_dev_shm_gives_no_bus_error():
 
     private = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
-    if not shutil.which("unshare") or subprocess.run([*private, mount], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, mount], capture_output=True).returncode
+    ):
         pytest.skip("cannot mount a private /dev/shm here")
     script = """if True:
         import torch, dlviz, tests.helpers
         dataset = tests.helpers.Items(12, lambda i: torch.full((2**23,), float(i)))
-        print(sorted(int(b.mean()) for b in dlviz.UnorderedLoader(dataset, 3, num_workers=2, multiprocessing_context="fork")))
+        loader = dlviz.UnorderedLoader(dataset, 3, num_workers=2, multiprocessing_context="fork")
+        print(sorted(int(batch.mean()) for batch in loader))
     """
-    done = subprocess.run([*private, f'{mount} && "$0" -c "$1"', sys.executable, script], env=environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        [*private, f'{mount} && "$0" -c "$1"', sys.executable, script],
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
     assert done.stdout == "[1, 4, 7, 10]\n", done.stderr
     assert done.stderr.count("Shared memory is too small") == 1
 
@@ -165,7 +210,9 @@ def test_a_real_small_dev_shm_gives_no_bus_error():
 def test_known_slow_samples_start_early_through_a_subset_and_change_nothing():
     dataset = Subset(Items(200, draws), range(100, 200))
     options = {"batch_size": 4, "in_order": True}
-    loader = trace(UnorderedLoader(dataset, **options, generator=seeded(), num_workers=2, prefetch_factor=1))
+    loader = trace(
+        UnorderedLoader(dataset, **options, generator=seeded(), num_workers=2, prefetch_factor=1)
+    )
     loader._course.history.slow = {50: 1.0, 93: 1.0}  # as if they had been slow
     assert lists(loader) == lists(UnorderedLoader(dataset, **options, generator=seeded()))
     frame = loader.timeline.to_frame()
@@ -175,7 +222,9 @@ def test_known_slow_samples_start_early_through_a_subset_and_change_nothing():
 
 def test_a_sample_that_cannot_travel_is_loaded_again_with_its_batch():
     dataset = Items(40, lambda index: lambda: index)
-    loader = UnorderedLoader(dataset, 4, num_workers=2, collate_fn=lambda calls: [call() for call in calls])
+    loader = UnorderedLoader(
+        dataset, 4, num_workers=2, collate_fn=lambda calls: [call() for call in calls]
+    )
     loader._course.history.slow = {30: 1.0}
     assert sorted(index for batch in loader for index in batch) == list(range(40))
 

@@ -46,7 +46,12 @@ def test_the_rest_of_the_epoch_and_the_next_are_as_they_would_have_been(sampler,
 def overtaken(**options):
     """Return a loader and its iterator, which has delivered batches 1 and 2 but not 0."""
     never = multiprocessing.Event()
-    loader = UnorderedLoader(Items(12, lambda i: draws(i) if i else never.wait(PATIENCE)), num_workers=2, generator=seeded(), **options)
+    loader = UnorderedLoader(
+        Items(12, lambda i: draws(i) if i else never.wait(PATIENCE)),
+        num_workers=2,
+        generator=seeded(),
+        **options,
+    )
     batches = iter(loader)
     next(batches), next(batches)
     return loader, batches
@@ -78,7 +83,9 @@ def test_a_state_from_the_end_of_an_epoch_gives_the_whole_next_one(after_the_loo
 
 
 def midway(rank=0, **options):
-    loader = UnorderedLoader(Items(12), 2, sampler=DistributedSampler(range(12), 2, rank), **options)
+    loader = UnorderedLoader(
+        Items(12), 2, sampler=DistributedSampler(range(12), 2, rank), **options
+    )
     batches = iter(loader)
     next(batches)
     return loader, batches
@@ -100,7 +107,10 @@ def test_rank_0s_state_fits_rank_1_only_in_order():
     assert lists(other) == expected
 
 
-@pytest.mark.parametrize(("length", "size", "ranks", "difference"), [(13, 2, 2, "dataset length 12"), (12, 3, 2, "batch size 2"), (12, 2, 3, "world size 2")])
+@pytest.mark.parametrize(
+    ("length", "size", "ranks", "difference"),
+    [(13, 2, 2, "dataset length 12"), (12, 3, 2, "batch size 2"), (12, 2, 3, "world size 2")],
+)
 def test_a_different_loader_is_refused(length, size, ranks, difference):
     other = UnorderedLoader(Items(length), size, sampler=DistributedSampler(range(12), ranks, 0))
     with pytest.raises(ValueError, match=difference):
@@ -119,7 +129,10 @@ def test_a_sampler_that_does_not_replay_is_reported():
         next(iter(loader))
 
 
-@pytest.mark.parametrize(("state", "words"), [({}, "no format version"), ({"version": 99}, "Upgrade"), ({"version": 1}, "missing")])
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [({}, "no format version"), ({"version": 99}, "Upgrade"), ({"version": 1}, "missing")],
+)
 def test_foreign_states(state, words):
     with pytest.raises(ValueError, match=words):
         UnorderedLoader(Items(1)).load_state_dict(state)

@@ -27,7 +27,9 @@ def drive(schedule, numbers, chance, slow, stop_after):
         assert len(queued) + len(running) <= most_tasks(schedule.workers, schedule.window)
         assert all(task.early or task.batch in untaken[: schedule.window] for task in queued)
         allowance = schedule.allowance
-        startable = [t for t in queued if allowance.has_room(0, len(running)) or t.batch == allowance.oldest]
+        startable = [
+            t for t in queued if allowance.has_room(0, len(running)) or t.batch == allowance.oldest
+        ]
         moves = ["start"] * bool(startable and len(running) < schedule.workers)
         moves += ["finish", "finish", "die"] * bool(running)
         if not moves or chance.random() < 0.2:
@@ -64,7 +66,9 @@ def drive(schedule, numbers, chance, slow, stop_after):
     slow=st.sets(st.integers(0, 160), max_size=30),
     seed=st.integers(),
 )
-def test_every_batch_once_across_deaths_and_resumes(count, workers, depth, budget, in_order, divisible, slow, seed):
+def test_every_batch_once_across_deaths_and_resumes(
+    count, workers, depth, budget, in_order, divisible, slow, seed
+):
     chance, history = random.Random(seed), History()
     for epoch in range(2):
         progress, taken = Progress(epoch), []
@@ -101,7 +105,9 @@ def test_the_last_batches_are_spread_only_when_samples_cost_enough():
 
 def test_history_holds_only_the_samples_that_were_slow_last_time():
     history = History()
-    history.loaded(range(1000), [1.0 if key in (3, 4) else 0.002 for key in range(1000)], early=False)
+    history.loaded(
+        range(1000), [1.0 if key in (3, 4) else 0.002 for key in range(1000)], early=False
+    )
     assert history.slow == {3: 1.0, 4: 1.0}
     history.loaded([3], [0.002], early=True)
     assert history.slow == {4: 1.0}
