@@ -5,6 +5,8 @@
 The training process posts tasks well in advance, and workers claim and finish them without its
 help, so a training step that holds the GIL stalls nobody. A row's state is written last and the
 lock dies with its holder, so a worker may be killed between any two lines.
+
+A row holds its job, and later its report: itself if it is small, or else as a region of the heap.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from . import system
-from .heap import Region
+from .heap import SMALL, Message, Region
 from .schedule import Allowance, Task
 from .system import SharedFile
 
@@ -37,19 +39,27 @@ class Board:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         rows, workers, self.file = state
         size = 8 * (8 + 8 * workers + 11 * rows)  # a cache line for each worker
-        self.file.reserve(0, size)
-        cells = np.frombuffer(self.file.map(size), np.float64)
+        memory = self.file.map_reserved(size + rows * SMALL)
+        cells = np.frombuffer(memory, np.float64, size // 8)
+        self._mail = memoryview(memory)[size:]
         self.header = cells[:8]
         self.workers = cells[8 : 8 + 8 * workers].reshape(workers, 8)
         self.tasks = cells[8 + 8 * workers :].reshape(11, rows)
 
-    def _region(self, row: int) -> Region:
-        return Region(*map(int, self.tasks[ROW:, row].tolist()))
+    def _write(self, row: int, message: Message) -> Region:
+        if isinstance(message, Region):
+            return message
+        self._mail[row * SMALL : row * SMALL + len(message)] = message
+        return Region(-1, row * SMALL, len(message))
+
+    def _read(self, row: int) -> Message:
+        where, start, size = map(int, self.tasks[ROW:, row].tolist())
+        return Region(where, start, size) if where >= 0 else bytes(self._mail[start : start + size])
 
     def _startable(self) -> np.ndarray:
         """Return the rows that the prefetch budget lets a worker start."""
         states = self.tasks[STATE]
-        rows = np.flatnonzero(states == QUEUED)
+        rows = (states == QUEUED).nonzero()[0]
         if len(rows):
             allowance = Allowance(*self.header[:WAITING].tolist())
             nbytes = self.tasks[NBYTES][states == DONE].sum()
@@ -67,7 +77,7 @@ class Board:
 
     # The workers' side
 
-    def claim(self, worker: int) -> tuple[int, int, Region] | None:
+    def claim(self, worker: int) -> tuple[int, int, Message] | None:
         """Return the most urgent task's row, ticket and job, or None to sleep until woken."""
         with self.file.locked():
             rows = self._startable()
@@ -77,39 +87,40 @@ class Board:
             row = self._most_urgent(rows)
             self.tasks[WORKER, row] = worker
             self.tasks[STATE, row] = RUNNING
-        return row, int(self.tasks[TICKET, row]), self._region(row)
+        return row, int(self.tasks[TICKET, row]), self._read(row)
 
-    def finish(self, row: int, report: Region, nbytes: int) -> bool:
+    def finish(self, row: int, report: Message, nbytes: int) -> bool:
         """Leave a task's report, and return whether the training process needs waking."""
         with self.file.locked():
             self.header[TURNS] += 1
-            self.tasks[NBYTES:, row] = nbytes, self.header[TURNS], *report
+            self.tasks[NBYTES:, row] = nbytes, self.header[TURNS], *self._write(row, report)
             self.tasks[STATE, row] = DONE
             waiting, self.header[WAITING] = self.header[WAITING], False
         return bool(waiting)
 
     # The training process's side
 
-    def post(self, tasks: list[tuple[int, Task, Region]], allowance: Allowance) -> list[int]:
+    def post(self, tasks: list[tuple[int, Task, Message]], allowance: Allowance) -> list[int]:
         """Queue (ticket, task, job) triples, and return the workers that need waking."""
         with self.file.locked():
             self.header[:WAITING] = allowance
             if tasks:
-                rows = np.flatnonzero(self.tasks[STATE] == EMPTY)[: len(tasks)]
+                rows = (self.tasks[STATE] == EMPTY).nonzero()[0][: len(tasks)]
                 cells = [
-                    (QUEUED, n, t.batch, t.priority, t.early, -1, 0, 0, *job) for n, t, job in tasks
+                    (QUEUED, n, t.batch, t.priority, t.early, -1, 0, 0, *self._write(row, job))
+                    for row, (n, t, job) in zip(rows.tolist(), tasks, strict=True)
                 ]
                 self.tasks[:, rows] = np.array(cells).T
-            asleep = np.flatnonzero(self.workers[:, ASLEEP])
+            asleep = (self.workers[:, ASLEEP]).nonzero()[0]
             if len(asleep):
                 asleep = asleep[: len(self._startable())]
                 self.workers[asleep, ASLEEP] = False
         return asleep.tolist()
 
-    def collect(self, *, or_wait: bool) -> list[tuple[int, Region]]:
+    def collect(self, *, or_wait: bool) -> list[tuple[int, Message]]:
         """Take the finished tasks' tickets and reports. If there are none, ask to be woken."""
         with self.file.locked():
-            rows = np.flatnonzero(self.tasks[STATE] == DONE)
+            rows = (self.tasks[STATE] == DONE).nonzero()[0]
             self.header[WAITING] = or_wait and not len(rows)
             if not len(rows):
                 return []
@@ -117,7 +128,7 @@ class Board:
             self.header[SLOTS] -= len(rows)
             self.tasks[STATE, rows] = EMPTY
         rows = rows[self.tasks[TURN, rows].argsort()]
-        return [(int(self.tasks[TICKET, row]), self._region(row)) for row in rows]
+        return [(int(self.tasks[TICKET, row]), self._read(row)) for row in rows]
 
     def running(self, worker: int) -> tuple[int | None, int, float]:
         """Return a worker's ticket, its place in the batch, and when that sample is overdue."""
@@ -142,5 +153,5 @@ class Board:
         return [int(ticket) for ticket in self.tasks[TICKET, queued]]
 
     def close(self) -> None:
-        del self.header, self.workers, self.tasks
+        del self.header, self.workers, self.tasks, self._mail
         self.file.close()

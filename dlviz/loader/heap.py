@@ -15,6 +15,7 @@ import contextlib
 import io
 import mmap
 import os
+import pickle
 import sys
 import weakref
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from .system import SharedFile
 
 FREE, LENT = 0, -1  # owners that are not tickets
 ALIGNMENT = 64
+SMALL = 1536  # bytes of a message that needs no region
 MOST_RETIRED = 8
 POPULATE_WRITE = 23  # Linux's madvise code, which the mmap module does not name
 
@@ -37,6 +39,9 @@ class Region(NamedTuple):
     row: int
     start: int
     size: int
+
+
+Message = bytes | Region
 
 
 class Heap:
@@ -51,8 +56,7 @@ class Heap:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.rows, self.budget, self.capacity, self.index, self.data, self.spill = state
-        self.index.reserve(0, 24 * self.rows)
-        self.table = np.frombuffer(self.index.map(24 * self.rows), np.int64).reshape(3, -1)
+        self.table = np.frombuffer(self.index.map_reserved(24 * self.rows), np.int64).reshape(3, -1)
         self.memory: mmap.mmap = self.data.map(self.capacity)
         self.warm = 0  # this process has reserved and touched the pages below here
         self.pid, self.closed = os.getpid(), False
@@ -110,6 +114,16 @@ class Heap:
             with self._spill_at(region) as file:
                 file.write(data)
         return region
+
+    def send(self, ticket: int, data: bytes) -> Message:
+        return data if len(data) <= SMALL else self.put(ticket, data)
+
+    def receive(self, message: Message) -> Any:
+        if isinstance(message, bytes):
+            return pickle.loads(message)
+        data = self.copy(message).data
+        self.free_region(message)
+        return pickle.loads(data)
 
     def copy(self, region: Region) -> np.ndarray:
         if self.is_mapped(region):

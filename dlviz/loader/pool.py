@@ -84,7 +84,7 @@ class Pool:
         posts = []
         for task, job in jobs:
             ticket = next(self._tickets)
-            posts.append((ticket, task, self.heap.put(ticket, transport.dumps(job))))
+            posts.append((ticket, task, self.heap.send(ticket, transport.dumps(job))))
         for id in self.board.post(posts, allowance):
             with contextlib.suppress(OSError):  # a death is noticed by `poll`
                 self._workers[id].pipe.send_bytes(worker.WAKE)
@@ -96,9 +96,6 @@ class Pool:
 
     def poll(self, *, wait: bool) -> list[Started | Finished | Lost]:
         """Return what has happened. With `wait`, give it a moment to happen."""
-        if len(self._workers) < self.setup.workers:
-            for id in sorted(set(range(self.setup.workers)) - self._workers.keys()):
-                self._start(id)
         events: list[Started | Finished | Lost] = [*self._collect(or_wait=wait)]
         if wait and not events:
             events += self._check(CHECK_SECONDS)
@@ -108,14 +105,18 @@ class Pool:
         return events
 
     def _collect(self, *, or_wait: bool) -> Iterator[Finished]:
-        for ticket, region in self.board.collect(or_wait=or_wait):
-            result = pickle.loads(self.heap.copy(region).data)
-            self.heap.free_region(region)
+        for ticket, report in self.board.collect(or_wait=or_wait):
+            result = self.heap.receive(report)
             self._idle_deaths = 0
-            regions = [region, *(result.value.regions if result.value else ())]
+            regions = [] if isinstance(report, bytes) else [report]
+            regions += result.value.regions if result.value else ()
             yield Finished(ticket, result, not all(map(self.heap.is_mapped, regions)))
 
-    def _start(self, id: int) -> None:
+    def start_one(self) -> bool:
+        """Start a worker if one is missing, and say whether one was."""
+        if len(self._workers) == self.setup.workers:
+            return False
+        id = min(set(range(self.setup.workers)) - self._workers.keys())
         self.board.reset(id)
         ours, theirs = self._context.Pipe()
         shipment, start = Shipment(self.setup), time.perf_counter()
@@ -126,6 +127,7 @@ class Pool:
         with theirs, contextlib.closing(shipment), _interrupt_held_back(self._context):
             process.start()
             self._workers[id] = _Worker(process, ours, start)
+        return True
 
     def _check(self, seconds: float) -> Iterator[Started | Lost]:
         ends = [end for w in self._workers.values() for end in (w.pipe, w.process.sentinel)]

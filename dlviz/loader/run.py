@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,6 +76,18 @@ class InProcess:
         pass
 
 
+@contextlib.contextmanager
+def _garbage_collection_put_off() -> Iterator[None]:
+    """A full collection takes 0.1 s and more. Let it come once the workers have their tasks."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Run:
     def __init__(
         self,
@@ -97,7 +111,7 @@ class Run:
         """Wait for the next batch. Return None if there are no more."""
         asked = time.perf_counter()
         if self._left is None:
-            self._top_up()
+            self._begin()
         else:
             self._schedule.history.stepped(asked - self._left)
         if self._schedule.is_done:
@@ -123,16 +137,23 @@ class Run:
                 self._free(loaded)
         self._batches.clear()
 
+    @_garbage_collection_put_off()
+    def _begin(self) -> None:
+        self._top_up()
+        while not self._schedule.is_done and self.pool.start_one():
+            self._poll(wait=False, refill=False)  # forking is slow, so feed the first meanwhile
+            self._top_up()
+
+    @_garbage_collection_put_off()
     def _top_up(self) -> None:
         for batch in self._order.read(self._schedule.wanted()):
             self._batches[batch.number] = Loaded(batch)
             self._schedule.add(batch.number, batch.keys)
         if self._order.is_exhausted:
             self._schedule.end()
-        tasks, workers = self._schedule.release(), self._schedule.workers
-        self._post(tasks[:workers])  # so that workers start while the rest is pickled
-        if tasks[workers:]:
-            self._post(tasks[workers:])
+        tasks, lot = self._schedule.release(), 4 * self._schedule.workers
+        for first in range(0, len(tasks) or 1, lot):  # workers start while the rest is pickled
+            self._post(tasks[first : first + lot])
 
     def _post(self, tasks: list[Task]) -> None:
         jobs = []
@@ -173,7 +194,9 @@ class Run:
             self.pool.setup.fetcher.dataset, list(keys) if place == WHOLE else [keys[place]]
         )
 
-    def _poll(self, *, wait: bool) -> None:
+    def _poll(self, *, wait: bool, refill: bool = True) -> None:
+        while refill and self.pool.start_one():  # in place of one that died
+            pass
         for event in self.pool.poll(wait=wait):
             if isinstance(event, Finished):
                 self._finished(event)

@@ -48,6 +48,14 @@ class SharedFile:
             self.file.truncate(size)
         return mmap.mmap(self.file.fileno(), size)
 
+    def map_reserved(self, size: int) -> mmap.mmap:
+        if not self.reserve(0, size):
+            raise MemoryError(
+                f"Shared memory is too full for the loader's {size:,} bytes of bookkeeping. "
+                "Enlarge /dev/shm (docker run --shm-size=8g), or lower num_workers."
+            )
+        return self.map(size)
+
     def reserve(self, start: int, end: int) -> bool:
         """Claim the pages now: touching a page that the system lacks is a bus error."""
         try:

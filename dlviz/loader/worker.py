@@ -52,6 +52,7 @@ def main(
     _end_with_parent()
     _keep_freed_memory()
     gc.freeze()  # what was inherited is not ours to finalize, or to copy by visiting it
+    gc.enable()  # the parent may have put it off to start this worker
     torch.set_num_threads(1)
     try:
         fetcher, init_fn, workers = shipment.open()
@@ -76,22 +77,22 @@ def _serve(id: int, fetcher: Fetcher, board: Board, heap: Heap, pipe: Connection
         while (claimed := board.claim(id)) is None:
             if pipe.recv_bytes() == STOP:
                 return
-        row, ticket, region = claimed
+        row, ticket, message = claimed
         packer.begin(ticket)
         doing = "unpickling"
         try:
-            job: Job = pickle.loads(heap.copy(region).data)
+            job: Job = heap.receive(message)
             doing = "calling the dataset's set_epoch for"
             if job.epoch is not None and job.epoch != epoch:
                 datasets.set_epoch(fetcher.dataset, job.epoch)
                 epoch = job.epoch
             doing = "sending the batch of"
             result = _load(job, fetcher, heap, packer)
-            report = heap.put(ticket, transport.dumps(result))
+            report = heap.send(ticket, transport.dumps(result))
         except Exception as error:
             heap.free(ticket)
             result = Result(failures={WHOLE: Failure(error, doing)})
-            report = heap.put(ticket, transport.dumps(result))
+            report = heap.send(ticket, transport.dumps(result))
         nbytes = result.value.nbytes if result.value else 0
         del result
         if board.finish(row, report, nbytes):
