@@ -61,6 +61,7 @@ class _Batch:
     in_parts: set[int] = field(default_factory=set)
     unfinished_parts: int = 0
     nbytes: int = 0
+    share: float = 0.0  # of its samples, that finished parts hold
     admitted: bool = False
 
 
@@ -93,7 +94,7 @@ class Schedule:
         self._due: list[Task] = []  # a heap
         self._early: deque[Task] = deque()  # by priority, beyond the window
         self._kept_back = self._released = self._held_bytes = self._added = 0
-        self._slow_seconds = self._early_turn = 0.0
+        self._slow_seconds = self._early_turn = self._shares = 0.0
         self._ended, self._sized = False, not history.is_empty
 
     # Events
@@ -133,10 +134,13 @@ class Schedule:
         if task.places:
             batch.nbytes += nbytes
             self._held_bytes += nbytes
+            batch.share += (share := len(task.places) / len(batch.keys))
+            self._shares += share
             batch.unfinished_parts -= 1
             self._finish_if_possible(task.batch)
         else:
             self._held_bytes += nbytes - batch.nbytes  # its parts are let go
+            self._shares -= batch.share
             batch.nbytes = nbytes
             self._ready[task.batch] = None
 
@@ -158,8 +162,10 @@ class Schedule:
     @property
     def allowance(self) -> Allowance:
         oldest = next(iter(self._batches), -1)
-        room, slots = self.budget - self._held_bytes, self.workers - len(self._ready)
-        return Allowance(room, slots, oldest, self.workers - self._kept_back)
+        slots = self.workers - len(self._ready) - math.ceil(self._shares - 1e-6)
+        return Allowance(
+            self.budget - self._held_bytes, slots, oldest, self.workers - self._kept_back
+        )
 
     def release(self) -> list[Task]:
         """Return the tasks that may now be queued."""

@@ -15,6 +15,8 @@ from collections import ChainMap
 from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
 
+import torch
+
 from .system import SharedFile
 
 _by_number: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -74,6 +76,8 @@ def _dump(contents: Any, file: IO[bytes]) -> None:
         def reducer_override(self, obj: Any) -> Any:
             if obj is Pickler:  # the last thing pickled, so by_value is complete
                 return dict, (dict(by_value),)
+            if type(obj) is torch.Tensor and (obj.is_conj() or obj.is_neg()):
+                return obj.__reduce_ex__(2)  # torch's way of sharing it would lose the sign
             if _is_in_script(obj):
                 return NotImplemented
             recipe = super().reducer_override(obj)

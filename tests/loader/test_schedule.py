@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dlviz.loader.history import History
@@ -56,6 +56,16 @@ def drive(schedule, numbers, chance, slow, stop_after):
 
 
 @settings(max_examples=300)
+@example(
+    count=8,
+    workers=2,
+    depth=1,
+    budget=1,
+    in_order=False,
+    divisible=True,
+    slow={16, 17, 18, 19, 21},
+    seed=0,
+)  # parts count against the budget
 @given(
     count=st.integers(0, 40),
     workers=st.integers(1, 4),
