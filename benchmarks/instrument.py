@@ -1,0 +1,102 @@
+"""What tracing, simulating and drawing cost."""
+
+import random
+import time
+from collections import deque
+from statistics import median
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import dlviz
+from dlviz.bench import photos
+from dlviz.viz.figures import png
+
+
+def seconds(loader: Any) -> float:
+    start = time.perf_counter()
+    deque(loader, 0)
+    return time.perf_counter() - start
+
+
+def pairs(loader: Any, laps: int) -> list[tuple[float, float]]:
+    """Time plain and traced epochs in turn, with each going first as often."""
+    both, found = [loader, dlviz.trace(loader)], []
+    for lap in range(laps + 1):
+        times = {n: seconds(both[n]) for n in (lap % 2, 1 - lap % 2)}
+        found.append((times[0], times[1]))
+    return found[1:]
+
+
+def tracing() -> None:
+    folder = photos.photo_folder()
+    dataset: Any = photos.Photos(folder, photos.find_photos(folder), 224)
+    count = 100_000
+    for kind in DataLoader, dlviz.UnorderedLoader:
+        trivial = pairs(kind(range(count), 256), 10)
+        extra = median(traced - plain for plain, traced in trivial) / count
+        real = pairs(kind(dataset, 8, num_workers=2, persistent_workers=True), 30)
+        ratios = sorted(traced / plain - 1 for plain, traced in real)
+        print(
+            f"tracing {kind.__name__}: {extra * 1e6:.1f} µs a sample; {median(ratios):+.1%} on "
+            f"photos (quartiles {ratios[7]:+.1%} and {ratios[22]:+.1%})"
+        )
+
+
+def tail(count: int) -> list[float]:
+    chance = random.Random(0)
+    return [1.0 if chance.random() < 0.01 else 0.002 for _ in range(count)]
+
+
+def scheduler() -> None:
+    from dlviz.timeline import simulation
+
+    epochs, settings = simulation.starting_point(tail(400_000), "dlviz")
+    for workers in 4, 16, 64, 256:
+        changed = simulation.change(epochs * 2, settings, "dlviz", None, workers, 32)
+        tasks = 0
+        release = dlviz.loader.schedule.Schedule.release
+
+        def counted(schedule: Any, release: Any = release) -> Any:
+            nonlocal tasks
+            tasks += len(found := release(schedule))
+            return found
+
+        dlviz.loader.schedule.Schedule.release = counted  # type: ignore[method-assign,assignment]
+        start = time.perf_counter()
+        simulation.run(*changed)
+        each = (time.perf_counter() - start) / tasks
+        dlviz.loader.schedule.Schedule.release = release  # type: ignore[method-assign]
+        print(f"scheduler and simulator, {workers} workers: {each * 1e6:.0f} µs a task")
+
+
+def drawing() -> None:
+    timeline = dlviz.simulate(tail(10**6), num_workers=8, batch_size=32, step_seconds=0.064)
+    start = time.perf_counter()
+    png(dlviz.gantt(timeline))
+    print(f"a million samples, gantt: {time.perf_counter() - start:.1f} s")
+    start = time.perf_counter()
+    player = dlviz.animate(timeline)
+    size = len(player.scene) + len(player._repr_mimebundle_()[0]["image/png"]) + len(player._esm)
+    print(f"a million samples, animate: {time.perf_counter() - start:.1f} s, {size / 1e6:.2f} MB")
+    explorer, delays = dlviz.explore(timeline), []
+    for loader in explorer.controls["loader"].options:
+        explorer.controls["loader"].value = loader
+        for control in list(explorer.controls.values())[1:]:
+            before = control.index
+            for control.index in [*range(len(control.options)), before]:
+                start = time.perf_counter()
+                explorer._update()
+                delays.append(time.perf_counter() - start)
+    print(
+        f"explore, {len(delays)} settings: median {median(delays) * 1e3:.0f} ms, "
+        f"slowest {max(delays) * 1e3:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    tracing()
+    scheduler()
+    drawing()

@@ -1,0 +1,1 @@
+"""Loaders side by side on the same work. Run `python -m dlviz.bench --help`."""

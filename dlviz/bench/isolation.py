@@ -1,0 +1,85 @@
+"""Calling a function in a fresh process, so that no run inherits another's threads or memory."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+SAMPLE_SECONDS = 0.1
+
+
+def call(function: Callable[..., Any], *args: Any, weigh: bool = False) -> tuple[Any, int]:
+    """Return the result, and with `weigh` the peak bytes of that process and its children."""
+    context: Any = multiprocessing.get_context("spawn")
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        context = multiprocessing.get_context("forkserver")  # a plain fork would break CUDA
+        context.set_forkserver_preload([function.__module__, "torch._dynamo"])  # slow to import
+    ours, theirs = context.Pipe()
+    method = multiprocessing.get_start_method(allow_none=True)
+    process = context.Process(target=_serve, args=(theirs, method, function, args))
+    with theirs:
+        process.start()
+    peak = 0
+    try:
+        while not ours.poll(SAMPLE_SECONDS) and process.is_alive():
+            peak = max(peak, _weigh(process.pid) if weigh else 0)
+        try:
+            result, error = ours.recv() if ours.poll() else (None, "")
+        except EOFError:
+            error = ""
+        peak = max(peak, _weigh(process.pid) if weigh else 0)
+    finally:
+        for member in _family(process.pid) if process.is_alive() else []:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.join()
+        ours.close()
+    if error is not None:
+        raise RuntimeError(error or f"Its process died, with exit code {process.exitcode}.")
+    return result, peak
+
+
+def _serve(pipe: Connection, method: str | None, function: Callable[..., Any], args: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.set_start_method(method, force=True)  # for its workers: the user's own
+    watcher = threading.Thread(target=_end_with_parent, daemon=True)
+    watcher.start()
+    try:
+        pipe.send((function(*args), None))
+    except Exception as error:
+        is_ours = type(error) is ValueError and str(error).startswith(("workload ", "The "))
+        pipe.send((None, str(error) if is_ours else traceback.format_exc()))
+    watcher.join()  # the caller weighs and ends the whole family
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    try:
+        return [head := psutil.Process(pid), *head.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _weigh(pid: int) -> int:
+    """Count a shared page once, where the system can tell (Linux)."""
+    total = 0
+    for member in _family(pid):
+        with contextlib.suppress(psutil.Error):
+            memory = member.memory_full_info() if psutil.LINUX else member.memory_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total

@@ -1,0 +1,195 @@
+"""Benchmark results: their file, and their summary."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import os
+import platform
+import sys
+import time
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..loader import system
+from ..timeline.record import Timeline, plural
+from . import devices
+
+if TYPE_CHECKING:
+    from .plan import Plan
+    from .trial import Survey
+
+FORMAT, VERSION = "dlviz benchmark", 1
+PACKAGES = "dlviz-torch", "numpy", "pillow", "torchdata", "spdl"
+
+
+class Row(NamedTuple):
+    """Medians over the timed runs. All but `first` are of the later epoch."""
+
+    loader: str
+    workers: int
+    first: float
+    later: float
+    fastest: float
+    slowest: float
+    samples_per_second: float
+    waiting: float  # a share of the epoch
+    device_busy: float  # likewise
+    peak_bytes: int | None
+    device_bytes: int | None
+
+
+@dataclass(repr=False)
+class Results:
+    date: str
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    parameters: dict[str, Any]
+    limits: dict[str, float | None]  # the shortest possible epoch, by number of workers
+    runs: list[dict[str, Any]] = field(default_factory=list)  # round 0 is the warm-up
+    complete: bool = False
+
+    def __post_init__(self) -> None:
+        self.timelines: dict[tuple[str, int], Timeline] = {}  # of the warm-up; not saved
+
+    @classmethod
+    def begin(cls, plan: Plan, survey: Survey) -> Results:
+        machine = {
+            "device": survey.device,
+            "processor": devices.processor(),
+            "cores": system.usable_cores(),
+            "memory_bytes": system.memory_bytes(),
+            "shared_memory_bytes": system.shared_bytes(),
+            "system": f"{platform.system()} {platform.machine()}",
+        }
+        versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        for name in PACKAGES:
+            versions |= {name: each.version for each in metadata.distributions(name=name)}
+        parameters = dataclasses.asdict(plan) | {
+            "workers": list(survey.limits),
+            "batch_size": survey.batch_size,
+            "samples": survey.samples,
+        }
+        del parameters["loaders_are_named"], parameters["output"]
+        limits = {str(workers): seconds for workers, seconds in survey.limits.items()}
+        return cls(time.strftime("%Y-%m-%d"), machine, versions, parameters, limits)
+
+    def keep(self, output: str | None, *, is_first: bool = False) -> None:
+        """Write the file whole or not at all. An earlier file of that name is moved aside."""
+        if output is None:
+            return
+        path = Path(output)
+        text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if is_first and path.exists():
+                names = (Path(f"{path}.{number}") for number in itertools.count(1))
+                aside = path.rename(next(name for name in names if not name.exists()))
+                print(f"The earlier {path.name} is now {aside.name}.", file=sys.stderr)
+            partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+            partial.write_text(text + "\n")
+            partial.replace(path)
+        except OSError as error:
+            raise RuntimeError(f"output cannot be written: {error}") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Results:
+        try:
+            whole = json.loads(Path(path).expanduser().read_bytes())
+            kind, version = whole.pop("format"), whole.pop("version")
+            if kind == FORMAT and version <= VERSION:
+                repr(results := cls(**whole))  # which reads every field
+                return results
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            kind = None
+        if kind == FORMAT:
+            raise ValueError(f"{path} has format version {version}. Upgrade dlviz to read it.")
+        raise ValueError(f"{path} is damaged, or holds no dlviz benchmark results.")
+
+    @property
+    def title(self) -> str:
+        cores = self.machine["cores"]
+        return (
+            f"{self.parameters['workload']} on {self.machine['device']}, "
+            f"{cores:g} core{'s' * (cores != 1)}"
+        )
+
+    def rows(self) -> list[Row]:
+        """Return a row for each loader and number of workers that has timed runs, and no error."""
+        cells: dict[tuple[int, str], list[dict[str, Any]]] = {}
+        for run in self.runs:
+            cells.setdefault((run["workers"], run["loader"]), []).append(run)
+        rows = []
+        for (workers, loader), (warm_up, *timed) in cells.items():
+            if timed and not any("error" in run for run in (warm_up, *timed)):
+                epochs = [run["later"] for run in timed]
+                seconds = [epoch["seconds"] for epoch in epochs]
+                rows.append(
+                    Row(
+                        loader,
+                        workers,
+                        median(run["first"]["seconds"] for run in timed),
+                        median(seconds),
+                        min(seconds),
+                        max(seconds),
+                        self.parameters["samples"] / median(seconds),
+                        median(epoch["waiting"] / epoch["seconds"] for epoch in epochs),
+                        median(epoch["busy"] / epoch["seconds"] for epoch in epochs),
+                        warm_up["peak_bytes"],
+                        warm_up["device_bytes"],
+                    )
+                )
+        return rows
+
+    def __repr__(self) -> str:
+        given, rows = self.parameters, self.rows()
+        stock = {row.workers: row.later for row in rows if row.loader == "torch"}
+        table = [_cells(row, stock.get(row.workers), self.limits[str(row.workers)]) for row in rows]
+        columns = [name for name in table[0] if any(row[name] for row in table)] if table else []
+        lines = [
+            f"{self.title}, torch {self.versions['torch']}",
+            f"{given['samples']:,} samples in batches of {given['batch_size']}; seconds an epoch, "
+            f"median of {plural(given['repeats'], 'run')}" + " (unfinished)" * (not self.complete),
+        ]
+        for row in [{name: name for name in columns}, *table]:
+            widths = {name: max(len(name), *(len(r[name]) for r in table)) for name in columns}
+            texts = (f"{row[n]:{'<' if n == 'loader' else '>'}{widths[n]}}" for n in columns)
+            lines.append("  ".join(texts))
+        failures = {(r["loader"], r["workers"]): r["error"] for r in self.runs if "error" in r}
+        lines += [f"{name} with {n} workers failed: {why}" for (name, n), why in failures.items()]
+        return "\n".join(lines)
+
+    def before_and_after(self) -> dict[str, Timeline]:
+        """Return the warm-up timelines of the stock loader and of the best other, like for like."""
+        rows = [row for row in self.rows() if (row.loader, row.workers) in self.timelines]
+        others = [row for row in rows if row.loader != "torch"]
+        best = min(others or rows, key=lambda row: row.later, default=None)
+        pair = [("torch", best.workers), (best.loader, best.workers)] if best else []
+        return {
+            f"{name}, {plural(workers, 'worker')}": self.timelines[name, workers]
+            for name, workers in pair
+            if (name, workers) in self.timelines
+        }
+
+
+def _cells(row: Row, stock: float | None, limit: float | None) -> dict[str, str]:
+    return {
+        "loader": row.loader,
+        "workers": str(row.workers),
+        "first": f"{row.first:.2f}",
+        "later": f"{row.later:.2f}",
+        "spread": f"{row.fastest:.2f}-{row.slowest:.2f}",
+        "/limit": f"{row.later / limit:.2f}" if limit else "",
+        "speed-up": f"{stock / row.later:.2f}" if stock else "",
+        "samples/s": f"{row.samples_per_second:,.0f}",
+        "waiting": f"{row.waiting:.0%}",
+        "device": f"{row.device_busy:.0%}",
+        "RAM MB": f"{row.peak_bytes / 1e6:,.0f}" if row.peak_bytes else "",
+        "GPU MB": f"{row.device_bytes / 1e6:,.0f}" if row.device_bytes else "",
+    }

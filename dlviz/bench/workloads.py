@@ -1,0 +1,182 @@
+"""What is loaded, and what is done with it. Every sample is (index, payload), so it is counted."""
+
+from __future__ import annotations
+
+import functools
+import math
+import pkgutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from ..batching import BatchIndexed
+from ..loader import system
+from . import models, photos
+from .models import Step
+from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
+
+STEP_SECONDS = 0.064  # a little longer than eight workers need for a batch of `tail`
+MOST_PHOTOS = 2000  # of a user's folder
+
+
+class Request(NamedTuple):
+    device: torch.device
+    data_dir: str | None
+    scale: float
+    scratch: Path
+
+    def count(self, usual: float) -> int:
+        return math.ceil(usual * self.scale)
+
+
+@dataclass
+class Workload:
+    dataset: Any
+    batch_size: int
+    workers: int
+    step: Step | None = None  # gets the payload, on the device
+    collate_fn: Callable[[Any], Any] = default_collate
+    batch_options: dict[str, Any] = field(default_factory=dict)  # for BatchIndexed
+    step_seconds: float = 0  # if it is known beforehand
+    is_synthetic: bool = True
+
+    def takes_batches(self) -> bool:
+        try:
+            next(iter(DataLoader(BatchIndexed(self.dataset, **self.batch_options), 3)))
+        except Exception:
+            return False
+        return self.collate_fn is default_collate
+
+    def limit(self, workers: int, batch_size: int) -> float | None:
+        """Return the shortest possible epoch: the steps alone, or the loading spread evenly."""
+        if not (workers and isinstance(self.dataset, Waiting)):
+            return None
+        steps = self.step_seconds * math.ceil(len(self.dataset) / batch_size)
+        return max(steps, self.dataset.total_seconds() / workers)
+
+
+def _photos(request: Request, train: bool = True) -> Workload:
+    folder, cores = photos.photo_folder(request.data_dir), math.ceil(system.usable_cores())
+    names = photos.find_photos(folder)
+    if request.data_dir is None:
+        count = request.count(50 * cores if train else 600)
+        names = (names * math.ceil(count / len(names)))[:count]
+    else:
+        names = names[:: math.ceil(len(names) / request.count(MOST_PHOTOS))]
+    if not train:
+        return Workload(photos.Photos(folder, names, 224), 32, 2)
+    step = models.convnet_step(request.device)
+    return Workload(photos.Photos(folder, names, 96), 8, cores, step, is_synthetic=False)
+
+
+def _triples(request: Request) -> Workload:
+    rows = models.make_triples(request.count(50_000))
+    return Workload(
+        TensorDataset(torch.arange(len(rows)), rows),
+        batch_size=1024,
+        workers=0,
+        step=models.embedding_step(request.device),
+        batch_options={"index_type": "tensor"},
+        is_synthetic=False,
+    )
+
+
+def _forum(request: Request) -> Workload:
+    return Workload(Waiting([0 if n % 10 else 0.05 for n in range(request.count(1000))]), 4, 4)
+
+
+def _tail(
+    request: Request, wait: Callable[[float], None] | None = None, drift: int = 0
+) -> Workload:
+    dataset = Waiting([0.002 if n % 100 else 1.0 for n in range(request.count(2400))], drift)
+    if wait is None:
+        return Workload(dataset, 32, 8)
+    return Workload(dataset, 32, 8, lambda _: wait(STEP_SECONDS), step_seconds=STEP_SECONDS)
+
+
+def _rows(request: Request) -> Workload:
+    count = request.count(500_000)
+    dataset = TensorDataset(torch.arange(count), torch.rand(count, 32))
+    return Workload(dataset, 256, 0, batch_options={"index_type": "tensor"})
+
+
+def _on_disk(request: Request, name: str, **options: Any) -> Workload:
+    dataset = OnDisk(request.scratch / name, request.count(500_000))
+    return Workload(dataset, 256, 0, batch_options={"index_type": "numpy", **options})
+
+
+WORKLOADS: dict[str, Callable[[Request], Workload]] = {
+    "photos": _photos,
+    "triples": _triples,
+    "forum": _forum,
+    "tail": _tail,
+    "tail-gpu": functools.partial(_tail, wait=time.sleep),
+    "tail-python": functools.partial(_tail, wait=hold_the_gil),
+    "flaky": functools.partial(_tail, wait=time.sleep, drift=37),
+    "decode": functools.partial(_photos, train=False),
+    "big": lambda request: Workload(Ready(request.count(1024), 3, 224, 224), 32, 2),
+    "tiny": lambda request: Workload(Ready(request.count(50_000), 32), 256, 2),
+    "rows": _rows,
+    "memmap": functools.partial(_on_disk, name="rows.npy"),
+    "hdf5": functools.partial(_on_disk, name="rows.h5", sort=True),
+}
+
+
+def build(name: str, request: Request) -> Workload:
+    torch.manual_seed(0)
+    return WORKLOADS[name](request) if name in WORKLOADS else _users_own(name, request)
+
+
+def _users_own(name: str, request: Request) -> Workload:
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"workload {name!r} cannot be imported: {error}. Its module must be installed, or in "
+            "the working directory."
+        ) from error
+    made = factory(request.device)
+    if not (isinstance(made, tuple) and len(made) in (2, 3) and all(map(callable, made[1:]))):
+        raise ValueError(
+            f"workload {name!r} must return (dataset, step) or (dataset, step, collate_fn), but "
+            f"returned {type(made).__name__}."
+        )
+    dataset, step, *collate_fn = made
+    is_plain = not isinstance(dataset, (IterableDataset, DataLoader, BatchIndexed))
+    if not (is_plain and hasattr(dataset, "__len__") and len(dataset)):
+        raise ValueError(
+            f"workload {name!r} must return a plain dataset with a length above 0, so that each "
+            f"loader can be built on it, but returned a {type(dataset).__name__}."
+        )
+    kind = _NumberedMany if getattr(dataset, "__getitems__", None) else _Numbered
+    numbered = kind(dataset, min(request.count(len(dataset)), len(dataset)))
+    collate = functools.partial(_collate_apart, *collate_fn) if collate_fn else default_collate
+    cores = math.ceil(system.usable_cores())
+    return Workload(numbered, 32, cores, step, collate, is_synthetic=False)
+
+
+@dataclass
+class _Numbered:
+    dataset: Any
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> tuple[Any, Any]:
+        return torch.tensor(index) if isinstance(index, list) else index, self.dataset[index]
+
+
+class _NumberedMany(_Numbered):
+    def __getitems__(self, indices: list[int]) -> list[tuple[int, Any]]:
+        return list(zip(indices, self.dataset.__getitems__(indices), strict=True))
+
+
+def _collate_apart(collate_fn: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, Any]:
+    indices, payloads = zip(*samples, strict=True)
+    return torch.tensor(indices), collate_fn(list(payloads))

@@ -1,0 +1,17 @@
+"""What the notebooks use to keep their cells short. `python -m dlviz.lessons` copies them out."""
+
+from ..bench.photos import find_photos, photo_folder
+from . import check, gallery
+from .pictures import live, plot_moves
+from .processes import prepare, torchrun
+
+__all__ = [
+    "check",
+    "find_photos",
+    "gallery",
+    "live",
+    "photo_folder",
+    "plot_moves",
+    "prepare",
+    "torchrun",
+]

@@ -1,0 +1,63 @@
+"""Seven real loaders, one for each cause that `diagnose` knows."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from ..bench.synthetic import Computing, Ready, Waiting, slow_start
+from ..loader import system
+from ..timeline.record import Timeline
+from ..timeline.tracing import trace
+
+
+class Patient(NamedTuple):
+    cause: str
+    sign: str  # what gives it away in the chart
+
+
+PATIENTS = {
+    "A": Patient("too_few_workers", "the workers never rest, yet they only wait on storage"),
+    "B": Patient("training_step", "the loop's row is solid green, and the workers mostly rest"),
+    "C": Patient("slow_samples", "whenever one long bar is red, the other workers go white"),
+    "D": Patient("worker_startup", "each epoch opens with a grey stretch in which nothing loads"),
+    "E": Patient("costly_samples", "every core has a worker, and each computes without a break"),
+    "F": Patient("batch_transfer", "the workers spend longer on dark blue collation than on loads"),
+    "G": Patient("per_sample_overhead", "each load takes microseconds, and there are very many"),
+}
+
+
+def examine(letter: str) -> Timeline:
+    """Run one of the loaders A to G."""
+    cores = math.ceil(system.usable_cores())
+    options: dict[str, Any] = {"batch_size": 4, "num_workers": 2}
+    dataset: Any
+    step_seconds, epochs = 0.005, 1
+    if letter == "A":
+        dataset = Waiting([0.015] * 96)
+    elif letter == "B":
+        dataset, step_seconds = Waiting([0.003] * 80), 0.04
+    elif letter == "C":
+        dataset = Waiting([0.25 if n % 45 == 9 else 0.003 for n in range(200)])
+        options["num_workers"] = 4
+    elif letter == "D":
+        dataset, epochs = Waiting([0.002] * 64), 2
+        options["worker_init_fn"] = slow_start(0.4)
+    elif letter == "E":
+        dataset, options["num_workers"] = Computing([0.012] * 64 * cores), cores
+    elif letter == "F":
+        dataset, step_seconds, options["batch_size"] = Ready(640, 3, 224, 224), 0, 8
+    elif letter == "G":
+        dataset, step_seconds = TensorDataset(torch.rand(30_000, 8), torch.rand(30_000)), 0.001
+        options.update(batch_size=1000, num_workers=0)
+    else:
+        raise ValueError(f"The gallery has {', '.join(PATIENTS)}, and no {letter!r}.")
+    traced = trace(DataLoader(dataset, **options))
+    for _ in range(epochs):
+        for _ in traced:
+            time.sleep(step_seconds)
+    return traced.timeline

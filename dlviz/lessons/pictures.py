@@ -1,0 +1,71 @@
+"""Pictures that only the lessons need."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..viz import figures
+from ..viz.scene import KINDS
+
+
+def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
+    """Like `ipywidgets.interact`, but a viewer with no kernel still shows the first result."""
+    import ipywidgets as widgets
+
+    from ..viz.player import with_still
+
+    text, picture = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "width": "922px"})
+
+    class Live(widgets.VBox):
+        def update(self, _: Any = None) -> None:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                figure = function(**{name: each.value for name, each in inputs.items()})
+            self.text = printed.getvalue().rstrip()
+            text.value = f'<pre style="line-height: 1.4; white-space: pre-wrap">{html.escape(self.text)}</pre>'
+            picture.value = figures.png(figure) if figure else b""
+            picture.layout.display = None if figure else "none"
+
+        def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+            bundle = {**super()._repr_mimebundle_(**kwargs), "text/plain": self.text}
+            return with_still(bundle, picture.value, self.text) if picture.value else bundle
+
+    inputs = {}
+    for name, choices in controls.items():
+        if isinstance(choices, tuple):
+            low, value, high = choices
+            inputs[name] = widgets.IntSlider(value, low, high, continuous_update=False)
+        else:
+            inputs[name] = widgets.Dropdown(options=choices)
+        inputs[name].description, inputs[name].style.description_width = name, "100px"
+    row = widgets.Box(list(inputs.values()), layout={"flex_flow": "row wrap"})
+    (box := Live([row, text, picture])).update()
+    for each in inputs.values():
+        each.observe(box.update, "value")
+    return box
+
+
+def plot_moves(arrivals: Sequence[int], slow_counts: Sequence[int]) -> Figure:
+    """Draw how far each batch moved. `arrivals` are batch numbers in the order of delivery."""
+    figure = figures.new_figure(9.6, 2.6)
+    ax, numbers = figure.subplots(), np.array(arrivals)
+    moves, counts = np.arange(len(numbers)) - numbers, np.array(slow_counts)[numbers]
+    for label, kind, mine in [
+        ("no slow sample", "sample", counts == 0),
+        ("one", "slow sample", counts == 1),
+        ("two or more", "waited for", counts > 1),
+    ]:
+        ax.scatter(numbers[mine], moves[mine], 14, KINDS[kind], label=label)
+    ax.axhline(0, color="grey", linewidth=0.8)
+    ax.set(xlabel="batch, in the sampler's order", ylabel="steps late")
+    title = f"No batch of {len(numbers)} moved more than {abs(moves).max()} steps"
+    ax.set_title(title, loc="left", size=10, weight="bold")
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
+    ax.spines[["top", "right"]].set_visible(False)
+    return figure
