@@ -85,9 +85,9 @@ def drawing() -> None:
         explorer.controls["loader"].value = loader
         for control in list(explorer.controls.values())[1:]:
             before = control.index
-            for control.index in [*range(len(control.options)), before]:
+            for index in [*(n for n in range(len(control.options)) if n != before), before]:
                 start = time.perf_counter()
-                explorer._update()
+                control.index = index
                 delays.append(time.perf_counter() - start)
     print(
         f"explore, {len(delays)} settings: median {median(delays) * 1e3:.0f} ms, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -70,7 +71,8 @@ class Results:
         }
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         for name in PACKAGES:
-            versions |= {name: each.version for each in metadata.distributions(name=name)}
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
         parameters = dataclasses.asdict(plan) | {
             "workers": list(survey.limits),
             "batch_size": survey.batch_size,

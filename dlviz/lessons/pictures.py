@@ -28,7 +28,7 @@ def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 figure = function(**{name: each.value for name, each in inputs.items()})
             self.text = printed.getvalue().rstrip()
-            text.value = f'<pre style="line-height: 1.4; white-space: pre-wrap">{html.escape(self.text)}</pre>'
+            text.value = f'<pre style="line-height: 1.4">{html.escape(self.text)}</pre>'
             picture.value = figures.png(figure) if figure else b""
             picture.layout.display = None if figure else "none"
 

@@ -25,7 +25,7 @@ from .schedule import Allowance, Task
 from .shipping import Shipment
 from .system import SharedFile
 
-CHECK_SECONDS = 0.1  # how often to look for dead and stuck workers
+CHECK_SECONDS = 0.1  # between looks for dead and stuck workers, while the loop waits
 GRACE_SECONDS = 2.0  # for a worker to end by itself
 MOST_IDLE_DEATHS = 8  # for each worker, with no task finished in between
 
@@ -100,7 +100,7 @@ class Pool:
         if wait and not events:
             events += self._check(CHECK_SECONDS)
             events += self._collect(or_wait=False)
-        elif self.is_starting or time.perf_counter() > self._checked + CHECK_SECONDS:
+        elif self.is_starting or time.perf_counter() > self._checked + 5 * CHECK_SECONDS:
             events += self._check(0)
         return events
 

@@ -13,8 +13,9 @@ Invariants:
 3. At most `window` batches are admitted and not yet taken, and they are the oldest ones.
 4. The oldest batch may always proceed, so there is no deadlock.
 
-Parts serve twice. A sample that was slow before starts early, as a part of its own. And the last
-batches of an epoch are cut into parts, so that all workers finish together.
+Parts serve twice. A sample that was slow before starts early, as a part of its own. And batches at
+the ends of an epoch are cut into parts: the first so that it comes sooner, and the last ones so
+that all workers finish together.
 """
 
 from __future__ import annotations
@@ -95,7 +96,8 @@ class Schedule:
         self._early: deque[Task] = deque()  # by priority, beyond the window
         self._kept_back = self._released = self._held_bytes = self._added = 0
         self._slow_seconds = self._early_turn = self._shares = 0.0
-        self._ended, self._sized = False, not history.is_empty
+        self._ended = self._has_opener = False
+        self._sized = not history.is_empty
 
     # Events
 
@@ -108,7 +110,8 @@ class Schedule:
             ahead += self.workers * BATCHES_PER_WORKER
         elif self._worth_cutting():
             ahead += self.workers * LAST_PER_WORKER
-        return max(0, self._open_window() + ahead - len(self._batches))
+        count = self._open_window() + ahead - len(self._batches)
+        return count if count > self._open_window() // 16 else 0  # each read has a fixed cost
 
     def add(self, number: int, keys: Sequence[Any]) -> None:
         """The sampler gave a batch. Numbers rise, with gaps after a resume."""
@@ -186,7 +189,9 @@ class Schedule:
         batch = self._batches[number]
         batch.admitted = True
         is_last = self._ended and len(self._unadmitted) < self.workers * LAST_PER_WORKER
-        if is_last and self._worth_cutting():
+        is_first = not (self._has_opener or batch.in_parts)
+        self._has_opener |= is_first
+        if (is_first or is_last) and self._worth_cutting():
             rest = [place for place in range(len(batch.keys)) if place not in batch.in_parts]
             worth = int(len(rest) * self.history.mean_seconds / PART_SECONDS)
             count = min(len(rest), MOST_PARTS, worth)

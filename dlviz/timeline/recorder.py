@@ -112,7 +112,7 @@ def _bytes_of(load: Load) -> int:
     keys = 72 * len(load.keys) * load.samples_per_call
     if load.keys and type(load.keys[0]) is not int:
         keys += 4 * len(repr(load.keys))
-    return 700 + keys + sum(450 + 8 * len(repr(notes)) for *_, notes in load.stages)
+    return 850 + keys + sum(450 + 8 * len(repr(notes)) for *_, notes in load.stages)
 
 
 class _Builder:

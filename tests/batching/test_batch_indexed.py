@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 import torch
 from torch.utils.data import (
+    ChainDataset,
     ConcatDataset,
     DataLoader,
-    IterableDataset,
     Subset,
     TensorDataset,
     random_split,
@@ -179,7 +179,7 @@ def test_a_per_sample_collate_fn_points_to_transform(collate_fn):
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
-        (IterableDataset(), {}, "can be indexed"),
+        (ChainDataset([]), {}, "can be indexed"),
         (X, {"index_type": "array"}, "index_type must be"),
         (X, {"transform": 3}, "transform must be"),
     ],

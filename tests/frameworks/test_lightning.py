@@ -63,7 +63,7 @@ SCRIPT = """
         "whole": fit(resumable(), max_epochs=3, callbacks=[keep]),
         "from 7": fit(resumable(), "step=7.ckpt", max_epochs=3),
         "from 5": fit(resumable(), "step=5.ckpt", max_epochs=3),
-        "epochs traced": [len(each.timeline.to_frame().epoch.unique()) for each in (traced, resharded)],
+        "epochs traced": [each.timeline.to_frame().epoch.nunique() for each in (traced, resharded)],
     }
     loader = UnorderedLoader(data, 4, num_workers=2, in_order=True)
     found["predicted"] = torch.cat(trainer().predict(Model(), loader)).tolist()

@@ -69,7 +69,7 @@ def drive(schedule, numbers, chance, slow, stop_after):
 @given(
     count=st.integers(0, 40),
     workers=st.integers(1, 4),
-    depth=st.integers(1, 6),
+    depth=st.integers(1, 9),
     budget=st.sampled_from([1, 100, 10**6]),
     in_order=st.booleans(),
     divisible=st.booleans(),
@@ -100,17 +100,18 @@ def test_one_batch_a_worker_until_a_size_is_known():
     assert [task.batch for task in schedule.release()] == [2, 3, 4, 5, 6, 7]
 
 
-def test_the_last_batches_are_spread_only_when_samples_cost_enough():
-    def last_tasks(seconds):
+def test_the_first_and_last_batches_are_spread_only_when_samples_cost_enough():
+    def cut_batches(seconds):
         history = History()
         history.loaded([0], [seconds], early=False)
         schedule = Schedule(2, 8, 1000, False, history, True)
-        schedule.add(0, [1, 2, 3])
+        for number in range(7):
+            schedule.add(number, [1, 2, 3])
         schedule.end()
-        return [task.places for task in schedule.release()]
+        return Counter(task.batch for task in schedule.release() if task.places)
 
-    assert last_tasks(0.005) == [(0,), (1,), (2,)]
-    assert last_tasks(0.0001) == [()]
+    assert cut_batches(0.005) == dict.fromkeys([0, 3, 4, 5, 6], 3)
+    assert not cut_batches(0.0001)
 
 
 def test_history_holds_only_the_samples_that_were_slow_last_time():

@@ -55,8 +55,26 @@ def test_orders_never_change():
         sampler.set_epoch(epoch)
         return list(itertools.islice(sampler, 5))
 
-    assert first(DistributedSubsetSampler(range(10)), 0) == PIN1
-    assert first(DistributedSubsetSampler(range(5000), 2, 1, seed=7), 3) == PIN2
-    assert first(DistributedSubsetSampler(range(10**9)), 1) == PIN3
-    assert first(DistributedWeightedSampler(range(1, 21)), 2) == PIN4
-    assert first(DistributedWeightedSampler(range(1, 21), replacement=False), 2) == PIN5
+    assert first(DistributedSubsetSampler(range(10)), 0) == [1, 3, 7, 2, 6]
+    assert first(DistributedSubsetSampler(range(5000), 2, 1, seed=7), 3) == [
+        4840,
+        533,
+        3857,
+        2102,
+        2855,
+    ]
+    assert first(DistributedSubsetSampler(range(10**9)), 1) == [
+        630457237,
+        183860425,
+        365929426,
+        555536385,
+        204816264,
+    ]
+    assert first(DistributedWeightedSampler(range(1, 21)), 2) == [17, 14, 13, 7, 17]
+    assert first(DistributedWeightedSampler(range(1, 21), replacement=False), 2) == [
+        12,
+        6,
+        11,
+        13,
+        16,
+    ]
