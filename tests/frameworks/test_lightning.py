@@ -5,6 +5,7 @@ import pytest
 from tests.helpers import python, write_script
 
 pytest.importorskip("lightning")
+pytestmark = pytest.mark.xdist_group("lightning")
 
 SCRIPT = """
     import json, os, sys, lightning as L, torch

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dlviz import UnorderedLoader
-from tests.helpers import Items, environment, flat, wait_until, write_script
+from tests.helpers import Items, environment, flat, is_gone, wait_until, write_script
 
 
 @pytest.fixture
@@ -135,11 +135,5 @@ def test_a_killed_parent_leaves_no_worker_and_no_shared_memory(stuck):
     ]
     stuck.kill()
 
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(is_gone, family)))
+    wait_until(lambda: all(is_gone(each.pid) for each in family))
     assert shared and not any(map(os.path.exists, shared))

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(abspath $(VENV))/bin
+READY = $(VENV)/ready
+export PATH := $(BIN):$(PATH)
+
+# Some pinned versions need Python 3.11. On 3.10, only torch is pinned.
+PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
+
+.PHONY: lab test lint notebooks
+
+lab: $(READY)
+	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS) \
+		--LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb
+
+test: $(READY)
+	$(BIN)/pytest --nbval-lax --nbval-current-env -n 3 --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(READY)
+	$(BIN)/python tools/refresh.py $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(PINS) -e '.[dev]'
+	touch $@

@@ -1,0 +1,188 @@
+"""The command line, which needs no Jupyter."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from dlviz.bench import isolation, photos, trial
+from dlviz.bench.plan import Plan
+from dlviz.bench.results import Results
+from dlviz.bench.sweep import sweep
+from dlviz.bench.throughput import plot_throughput
+from dlviz.bench.workloads import WORKLOADS, Workload
+from dlviz.viz.figures import png
+from tests.helpers import FIXTURES, python
+
+STORED = FIXTURES / "benchmark_v1.json"
+
+
+def bench(*args, cwd, check=True):
+    return python("-m", "dlviz.bench", "--repeats=1", *args, cwd=cwd, check=check)
+
+
+@pytest.mark.parametrize("workers", ["0,2,4", "0 2 4", "[4, 2, 0]", [0, "2", 4.0], range(0, 5, 2)])
+def test_workers_in_the_forms_that_people_type(workers):
+    assert Plan.read(workers=workers).workers == [0, 2, 4]
+
+
+@pytest.mark.parametrize("off", [False, None, "false", "False", "None", ""])
+def test_the_ways_of_saying_none(off):
+    plan = Plan.read(data_dir=off, output=off, workers=4, loaders=["torch", "dlviz"], repeats="2")
+    assert (plan.data_dir, plan.output, plan.workers, plan.repeats) == (None, None, [4], 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("device", "cuda:99"),
+        ("device", "meta"),
+        ("device", "gpu"),
+        ("workload", "photo"),
+        ("data_dir", "no such folder"),
+        ("data_dir", FIXTURES),
+        ("loaders", "torch,fast"),
+        ("loaders", False),
+        ("workers", "two"),
+        ("workers", -1),
+        ("workers", []),
+        ("workers", True),
+        ("batch_size", 0),
+        ("batch_size", "8,16"),
+        ("repeats", 1.5),
+        ("scale", "nan"),
+        ("output", FIXTURES),
+    ],
+)
+def test_a_bad_parameter_is_named(name, value):
+    with pytest.raises(ValueError, match=f"^{name} "):
+        Plan.read(**{name: value})
+
+
+@pytest.fixture
+def album(tmp_path):
+    folder = tmp_path / "my photos"
+    for name, mode in {
+        "a.JPG": "RGB",
+        "été 2024/grey one.jpeg": "L",
+        "été 2024/deep/print.jpg": "CMYK",
+        "alpha.png": "RGBA",
+        "palette.PNG": "P",
+    }.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new(mode, (50, 30)).save(folder / name)
+    for stray in "notes.txt", ".DS_Store", "._a.JPG":
+        (folder / stray).write_text("not an image")
+    (folder / "loop").symlink_to(folder)
+    return folder
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_folder_as_people_have_one(album, device, tmp_path):
+    (tmp_path / "run.json").write_text("earlier")
+    options = "--loaders", "torch", "dlviz", "--workers=1", "--output=run.json"
+    done = bench("--data-dir", album, "--device", device, *options, cwd=tmp_path)
+    results = Results.load(tmp_path / "run.json")
+    assert results.complete and results.parameters["samples"] == 5
+    assert results.versions["torch"] == torch.__version__
+    assert [(run["round"], run["loader"]) for run in results.runs] == [
+        (0, "torch"),
+        (0, "dlviz"),
+        (1, "dlviz"),
+        (1, "torch"),
+    ]
+    assert all(row.peak_bytes > 10**7 and 0 < row.device_busy < 1 for row in results.rows())
+    assert (torch.cuda.get_device_name() if device == "cuda" else "CPU") in done.stdout
+    assert (tmp_path / "run.json.1").read_text() == "earlier"
+
+
+def test_a_broken_image_is_named(album, tmp_path):
+    (album / "cut short.jpg").write_bytes((album / "a.JPG").read_bytes()[:-20])
+    done = bench("--data-dir", album, "--output=false", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "Cannot read the image cut short.jpg" in done.stderr
+
+
+def test_the_users_own_workload(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "def make(device):\n"
+        "    def step(batch):\n"
+        "        assert batch[0].shape == (5, 3) and batch[0].device.type == device.type\n"
+        "    return torch.utils.data.TensorDataset(torch.rand(20, 3)), step\n"
+    )
+    options = "--workers=0", "--batch-size=5", "--loaders=all"
+    bench("--workload=mine:make", *options, cwd=tmp_path)
+    (path,) = (tmp_path / "benchmark-results").iterdir()
+    names = "torch", "sampler-trick", "batch-indexed", "dlviz", "dlviz-batch-indexed"
+    assert tuple(row.loader for row in Results.load(path).rows()) == names
+    done = bench("--workload=mine:mkae", cwd=tmp_path, check=False)
+    assert done.stderr.startswith("workload 'mine:mkae' cannot be imported")
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    calls = []
+
+    def call(function, *args, weigh=False):
+        calls.append(function)
+        if len(calls) > 30:
+            raise KeyboardInterrupt
+        return function(*args), 0
+
+    monkeypatch.setattr(isolation, "call", call)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_every_workload_runs(workload, in_this_process, monkeypatch):
+    if workload == "hdf5":
+        pytest.importorskip("h5py")
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    results = sweep(Plan.read("cpu", workload, workers=0, repeats=1, scale=0.01, output=False))
+    has_batches = workload in ("triples", "rows", "memmap", "hdf5")
+    names = ["torch", *["batch-indexed"] * has_batches, "dlviz"]
+    assert [row.loader for row in results.rows()] == names
+    assert len(results.before_and_after()) == 2
+
+
+def test_an_interrupted_sweep_keeps_what_it_has_finished(in_this_process, tmp_path):
+    path = tmp_path / "run.json"
+    with pytest.raises(KeyboardInterrupt):
+        sweep(Plan.read("cpu", "tiny", None, "torch", 0, repeats=99, scale=0.001, output=path))
+    results = Results.load(path)
+    assert len(results.runs) == 29 and "(unfinished)" in repr(results)
+
+
+def test_a_loader_that_loses_or_repeats_samples_fails():
+    batches = [(torch.tensor([0, 1, 1]), None)]
+    with pytest.raises(RuntimeError, match="2 samples were lost, 1 repeated"):
+        trial._epoch(batches, Workload(range(4), 3, 0), torch.device("cpu"), 0)
+
+
+def test_the_sample_photos():
+    folder = photos.photo_folder()
+    sizes = []
+    for name in photos.find_photos(folder):
+        with Image.open(folder / name) as photo:
+            sizes.append(photo.width * photo.height)
+    assert (len(sizes), sizes.count(12_000_000)) == (300, 6)
+
+
+def test_version_1_keeps_opening():
+    results = Results.load(STORED)
+    assert [(row.loader, round(row.later, 2)) for row in results.rows()] == PINNED
+    figure = plot_throughput(results, results)
+    assert png(figure) and figure.axes[1].get_title("left").startswith("forum on CPU")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 2}, "Upgrade dlviz"), ({"format": "x"}, "damaged"), ({"runs": [{}]}, "damaged")],
+)
+def test_bad_files_are_named(change, message, tmp_path):
+    Path(path := tmp_path / "bad.json").write_text(
+        json.dumps(json.loads(STORED.read_text()) | change)
+    )
+    with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
+        Results.load(path)

@@ -1,0 +1,142 @@
+import base64
+import io
+import json
+from dataclasses import replace
+
+import pytest
+from matplotlib.figure import Figure
+from PIL import Image
+from torch.utils.data import DistributedSampler, SubsetRandomSampler
+
+from dlviz import DistributedSubsetSampler, Timeline, animate, explore, gantt, plot_shards, simulate
+from dlviz.viz import scene
+from dlviz.viz.figures import png
+from tests.helpers import FIXTURES, python
+
+STALL = simulate([0.01] * 5 + [1.0] + [0.01] * 30, num_workers=2, step_seconds=0.01)
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.axes[0].texts]
+
+
+def test_a_chart_has_its_rows_its_figures_and_the_sample_that_is_awaited():
+    figure = gantt({"before": STALL, "after": simulate(STALL, loader="dlviz")})
+    rows = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert rows == ["worker 0", "worker 1", "training loop"] * 2
+    assert {"before (simulated)", "after (simulated)", "#5"} <= set(texts(figure))
+    assert any(f"workers busy {STALL.utilization:.0%}" in text for text in texts(figure))
+
+
+def test_a_chart_goes_on_the_users_axes():
+    figure = Figure()
+    assert gantt(STALL, ax=figure.subplots(2)[1]) is figure
+    assert [bool(ax.collections) for ax in figure.axes] == [False, True]
+
+
+def test_labels_are_never_mathematics():
+    label = r"$\nonsense{$ <b>"
+    assert png(gantt({label: STALL})) and png(plot_shards({label: [label]}))
+
+
+def test_ranks_share_the_wall_clock_and_other_runs_start_together():
+    first = Timeline.load(FIXTURES / "timeline_v1.json")
+
+    def lag(rank):
+        tables = first._tables
+        settings = replace(tables.settings, rank=rank)
+        second = Timeline(replace(tables, origin_ns=tables.origin_ns + 10**8, settings=settings))
+        runs = scene.build({"a": first, "b": second}, "gantt")
+        return runs[1].end - runs[0].end
+
+    assert (lag(1), lag(0)) == pytest.approx((0.1, 0))
+
+
+def test_a_million_samples_stay_small_and_keep_their_slow_ones():
+    seconds = [0.5 if index % 10_000 == 77 else 0.002 for index in range(10**6)]
+    player = animate(simulate(seconds, num_workers=8, batch_size=256, step_seconds=0.05))
+    still = player._repr_mimebundle_()[0]["image/png"]
+    assert len(player.scene) + len(player._esm) + len(still) < 2 * 10**6
+    bars = json.loads(player.scene)["runs"][0]["bars"]
+    slow = {bar[5] for bar in bars if bar[1] == scene.SLOW}
+    assert slow == {f"index {index}" for index in range(77, 10**6, 10_000)}
+
+
+@pytest.mark.parametrize("widget", [animate, explore])
+def test_a_widget_carries_a_picture_for_viewers_with_no_kernel(widget):
+    data, _ = widget(STALL)._repr_mimebundle_()
+    assert "application/vnd.jupyter.widget-view+json" in data and "0x" not in data["text/plain"]
+    assert Image.open(io.BytesIO(base64.b64decode(data["image/png"]))).width > 800
+
+
+def test_an_animation_saves_as_a_gif(tmp_path, capsys):
+    animate(STALL).save(tmp_path / "run.gif")
+    with Image.open(tmp_path / "run.gif") as gif:
+        first = gif.convert("RGB").tobytes()
+        gif.seek(gif.n_frames - 1)
+        assert gif.n_frames > 30 and gif.convert("RGB").tobytes() != first
+    with pytest.raises(ValueError, match=r"end in \.gif"):
+        animate(STALL).save(tmp_path / "run.mp4")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_faster"),
+    [
+        ("loader", "UnorderedLoader", True),
+        ("num_workers", 8, True),
+        ("prefetch_factor", 32, True),
+        ("batch_size", 64, True),
+        ("slow_share", 0, True),
+        ("slow_seconds", 5.0, False),
+        ("step_seconds", 0.1, False),
+    ],
+)
+def test_each_control_moves_the_simulation(name, value, is_faster):
+    explorer = explore([0.3 if index % 53 == 0 else 0.002 for index in range(512)])
+    before, drawn = explorer.timeline.duration, explorer._player.scene
+    explorer.controls[name].value = value
+    assert (explorer.timeline.duration < before) == is_faster
+    assert explorer._player.scene != drawn
+
+
+@pytest.mark.parametrize(
+    ("make", "counts"),
+    [
+        (lambda r: SubsetRandomSampler([1, 2, 3]), "12 draws of 3 indices: 9 duplicates, 0 gaps"),
+        (lambda r: DistributedSampler(range(10), 4, r), "12 draws of 10 indices: 2 duplicates, 0"),
+        (
+            lambda r: DistributedSubsetSampler(range(10), 4, r, drop_last=True),
+            "0 duplicates, 2 gaps",
+        ),
+        (lambda r: DistributedSubsetSampler(range(9999), 4, r, pad=False), "0 duplicates, 0 gaps"),
+        (lambda r: [[r, 4], [5 + r]], "3 duplicates, 0 gaps; per rank 3, 3, 3, 3"),
+    ],
+)
+def test_plot_shards_counts_for_anyones_samplers(make, counts, capsys):
+    assert png(plot_shards([make(rank) for rank in range(4)]))
+    assert counts in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gantt([STALL]), "needs a Timeline"),
+        (lambda: animate({}), "at least one timeline"),
+        (lambda: plot_shards(DistributedSubsetSampler([1])), "one sampler for each rank"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_without_jupyter_all_but_the_widgets_work():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["IPython", "ipywidgets", "anywidget", "pandas", "sklearn"]))
+import dlviz
+assert "matplotlib" not in sys.modules
+dlviz.gantt(timeline := dlviz.simulate([1.0]))
+dlviz.animate(timeline)
+"""
+    assert "Install dlviz-torch with its notebook extra" in python("-c", script, check=False).stderr

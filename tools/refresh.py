@@ -1,0 +1,41 @@
+"""Run notebooks (by default all) and store their outputs, in the form that is committed."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def refresh(path: Path) -> None:
+    notebook, start = nbformat.read(path, 4), time.perf_counter()
+    if is_first := path.name.startswith("00"):  # the animation at its top comes from its own run
+        save = 'animate({"DataLoader": before, "UnorderedLoader": after}).save'
+        notebook.cells.append(
+            nbformat.v4.new_code_cell(f"{save}({str(NOTEBOOKS / 'stall.gif')!r})")
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        options: dict[str, Any] = {"record_timing": False, "store_widget_state": False}
+        NotebookClient(notebook, coalesce_streams=True, **options).execute(cwd=folder)
+    if is_first:
+        notebook.cells.pop()
+    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
+    notebook.metadata.language_info = {"name": "python"}
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            output.get("data", {}).pop(WIDGET, None)  # so that a viewer shows the picture
+    nbformat.write(notebook, path)
+    print(f"{path.name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size // 1000} kB")
+
+
+if __name__ == "__main__":
+    os.environ["TQDM_DISABLE"] = "1"
+    for each in [*map(Path, sys.argv[1:])] or sorted(NOTEBOOKS.glob("*.ipynb")):
+        refresh(each.absolute())
