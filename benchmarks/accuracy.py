@@ -130,6 +130,19 @@ def diagnoses() -> None:
     print(f"named {named} of {len(everything)}; the advice helped in {helped} of {advised}")
 
 
+def misses(dataset: Any, options: dict[str, Any], changes: list[dict[str, Any]]) -> list[float]:
+    """Predict each change from one run, and return by how much a real run's later epoch differs."""
+    measured, found = run(dataset, options, 0.003), []
+    for change in changes:
+        real = options | change
+        if real.pop("loader", None):
+            real["kind"] = dlviz.UnorderedLoader
+        truth = run(dataset, real, 0.003 * real["batch_size"] / options["batch_size"])
+        predicted = dlviz.simulate(measured, **change)
+        found.append(predicted.epoch(-1).duration / truth.epoch(-1).duration - 1)
+    return found
+
+
 def predictions() -> None:
     changes: list[dict[str, Any]] = [
         {},
@@ -148,14 +161,9 @@ def predictions() -> None:
         errors = []
         for dataset in datasets:
             options = loader(4, 3 if kind == "wait" else 2)
-            measured = run(dataset, options, 0.003)
-            for change in changes:
-                real = options | change
-                if real.pop("loader", None):
-                    real["kind"] = dlviz.UnorderedLoader
-                step = 0.003 * real["batch_size"] / 4
-                truth = run(dataset, real, step).epoch(-1).duration
-                errors.append(dlviz.simulate(measured, **change).epoch(-1).duration / truth - 1)
+            laps = [misses(dataset, options, changes) for _ in range(3)]
+            for change, each in zip(changes, zip(*laps, strict=True), strict=True):
+                errors.append(median(each))
                 print(f"{kind:8}{type(dataset).__name__:10}{errors[-1]:+6.1%} {change}", flush=True)
         sizes = list(map(abs, errors))
         print(f"samples {kind}: median error {median(sizes):.1%}, worst {max(sizes):.1%}")

@@ -13,6 +13,8 @@ from .tables import Tables, lengths, total_until
 
 MESSAGE_SECONDS = 2e-4  # to receive a small batch, where no worker was measured
 START_SECONDS = 0.03  # to fork workers, likewise
+COPY_RATE = 200e6  # bytes a second; collation that is slower still is computing, not copying
+OUR_STACKING, OUR_RECEIVING = 0.5, 0.4  # as measured shares of what DataLoader spends on them
 FULL = 0.75  # of the cores: beyond this, a load that seems to wait is waiting for a core
 
 
@@ -58,6 +60,13 @@ class Costs:
 
     def scaled(self, factors: Any) -> Costs:
         return replace(self, cpu=self.cpu * factors, wait=self.wait * factors)
+
+    def under(self, loader: str) -> Costs:
+        """Return these costs of the other loader as this one would have them."""
+        power = 1 if loader == "dlviz" else -1
+        stacking = min(self.collate.cpu, self.nbytes / COPY_RATE)
+        collate = self.collate._replace(cpu=self.collate.cpu + stacking * (OUR_STACKING**power - 1))
+        return replace(self, collate=collate, receive=self.receive * OUR_RECEIVING**power)
 
     def with_stages_scaled(self, scales: Mapping[str, float]) -> Costs:
         factors = np.ones(len(self.keys))
@@ -152,7 +161,9 @@ class _Cores:
         self._spans = starts[real], ends[real], cpu[real] / (ends - starts)[real]
         self._cores = cores
 
-    def split(self, starts: np.ndarray, ends: np.ndarray, cpu: np.ndarray) -> tuple[Any, Any]:
+    def split(
+        self, starts: np.ndarray, ends: np.ndarray, cpu: np.ndarray, is_step: bool = False
+    ) -> tuple[Any, Any]:
         """Return the seconds that each span would compute and wait, given a core of its own."""
         seconds, starts = np.nan_to_num(ends - starts), np.nan_to_num(starts)
         cpu, margin = np.minimum(cpu, seconds), 0.02
@@ -160,7 +171,8 @@ class _Cores:
             np.array([starts - margin, starts + seconds + margin]).ravel(), *self._spans
         ).reshape(2, -1)
         crowded = (after - before) / (seconds + 2 * margin) >= FULL * self._cores
-        queued = crowded & (seconds < 16 * cpu + margin) & (cpu > 0)
+        # A step that hardly computes is waiting for its device, however full the cores are.
+        queued = crowded & (seconds < (6 * cpu if is_step else 16 * cpu + margin)) & (cpu > 0)
         return cpu, np.where(queued, 0.0, seconds - cpu)
 
 
@@ -174,7 +186,7 @@ def _handover(batches: np.ndarray) -> float:
 def _steps(batches: np.ndarray, cores: _Cores) -> tuple[Work, ...]:
     if len(batches) > 1 and batches["done"][-1] == batches["got"][-1]:
         batches = batches[:-1]  # the loop ended without asking again
-    cpu, wait = cores.split(batches["got"], batches["done"], batches["step_cpu"])
+    cpu, wait = cores.split(batches["got"], batches["done"], batches["step_cpu"], is_step=True)
     wait = np.maximum(wait, lengths(batches, "device_start", "device_end") - cpu)
     threads = np.maximum(batches["step_cpu"] / np.maximum(cpu, 1e-4), 1)
     return tuple(map(Work, cpu.tolist(), wait.tolist(), threads.tolist()))

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import simulation
 from .clock import Work
-from .costs import FULL, Costs
+from .costs import COPY_RATE, FULL, Costs
 from .record import Timeline, device_utilization, is_slow, name_key, plural, span, tables_of
 from .tables import lengths
 
@@ -22,7 +22,6 @@ WORTH_IT = 1.1  # the least gain that is reported
 AS_GOOD = 1.08  # a simpler fix is preferred if the best beats it by less
 MOST_WORKERS = 32  # to advise, unless there are more cores
 TINY_SECONDS = 5e-5  # a load this short is all Python overhead
-COPY_RATE = 200e6  # bytes a second; collation that is slower still is computing, not copying
 
 
 @dataclass(frozen=True)

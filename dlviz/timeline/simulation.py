@@ -80,6 +80,8 @@ def change(
         given[name] = int(value)
     if loader == "dlviz" and settings.loader == "torch" and settings.prefetch_factor == 2:
         settings = replace(settings, prefetch_factor=None)  # torch's default becomes ours
+    if loader not in (None, settings.loader) and settings.num_workers and not settings.stream:
+        epochs = [each.under(str(loader)) for each in epochs]
     if batch_size and epochs[0].count.max() > 1:
         epochs = [_regrouped(each, batch_size) for each in epochs]
         given["batch_size"] = None

@@ -171,7 +171,12 @@ def test_the_sample_photos():
 
 def test_version_1_keeps_opening():
     results = Results.load(STORED)
-    assert [(row.loader, round(row.later, 2)) for row in results.rows()] == PINNED
+    assert [(row.loader, round(row.later, 2)) for row in results.rows()] == [
+        ("torch", 0.77),
+        ("dlviz", 0.53),
+        ("torch", 0.51),
+        ("dlviz", 0.28),
+    ]
     figure = plot_throughput(results, results)
     assert png(figure) and figure.axes[1].get_title("left").startswith("forum on CPU")
 
