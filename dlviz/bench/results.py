@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..loader import system
-from ..timeline.record import Timeline, plural
+from ..timeline.record import plural
 from . import devices
 
 if TYPE_CHECKING:
@@ -55,9 +55,6 @@ class Results:
     limits: dict[str, float | None]  # the shortest possible epoch, by number of workers
     runs: list[dict[str, Any]] = field(default_factory=list)  # round 0 is the warm-up
     complete: bool = False
-
-    def __post_init__(self) -> None:
-        self.timelines: dict[tuple[str, int], Timeline] = {}  # of the warm-up; not saved
 
     @classmethod
     def begin(cls, plan: Plan, survey: Survey) -> Results:
@@ -166,18 +163,6 @@ class Results:
         failures = {(r["loader"], r["workers"]): r["error"] for r in self.runs if "error" in r}
         lines += [f"{name} with {n} workers failed: {why}" for (name, n), why in failures.items()]
         return "\n".join(lines)
-
-    def before_and_after(self) -> dict[str, Timeline]:
-        """Return the warm-up timelines of the stock loader and of the best other, like for like."""
-        rows = [row for row in self.rows() if (row.loader, row.workers) in self.timelines]
-        others = [row for row in rows if row.loader != "torch"]
-        best = min(others or rows, key=lambda row: row.later, default=None)
-        pair = [("torch", best.workers), (best.loader, best.workers)] if best else []
-        return {
-            f"{name}, {plural(workers, 'worker')}": self.timelines[name, workers]
-            for name, workers in pair
-            if (name, workers) in self.timelines
-        }
 
 
 def _cells(row: Row, stock: float | None, limit: float | None) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The method: a warm-up round, then timed rounds in which the loaders take turns.
 
-Only the warm-up is traced and weighed, so neither touches the times.
+Memory is read only in the warm-up, and tracing has runs of its own, so neither touches the times.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..timeline.record import Timeline, plural
 from . import isolation, trial
 from .contenders import CONTENDERS
 from .plan import Plan
@@ -29,6 +30,19 @@ def sweep(plan: Plan) -> Results:
                 print(f"The runs that finished are in {plan.output}.", file=sys.stderr)
             raise
     return results
+
+
+def before_and_after(plan: Plan, results: Results) -> dict[str, Timeline]:
+    """Trace a later epoch of the stock loader and of the best other, with as many workers."""
+    rows = [row for row in results.rows() if not CONTENDERS[row.loader].package]
+    best = min(rows, key=lambda row: (row.loader == "torch", row.later), default=None)
+    names, workers = (["torch", best.loader], best.workers) if best else (["torch"], 0)
+    timelines = {}
+    with tempfile.TemporaryDirectory(prefix="dlviz-bench-") as folder:
+        for name in dict.fromkeys(names):
+            (_, timeline), _ = isolation.call(trial.run, plan, Path(folder), name, workers, 0, True)
+            timelines[f"{name}, {plural(workers, 'worker')}"] = timeline
+    return timelines
 
 
 def _cells(plan: Plan, survey: trial.Survey) -> list[tuple[str, int]]:
@@ -59,8 +73,8 @@ def _measure(plan: Plan, scratch: Path, cells: list[tuple[str, int]], results: R
     for lap, name, workers in tqdm(turns, plan.workload, leave=False, unit="run", delay=2):
         run = {"loader": name, "workers": workers, "round": lap}
         try:
-            (found, timeline), peak = isolation.call(
-                trial.run, plan, scratch, name, workers, lap, not lap, weigh=not lap
+            (found, _), peak = isolation.call(
+                trial.run, plan, scratch, name, workers, lap, weigh=not lap
             )
         except RuntimeError as error:
             if not CONTENDERS[name].package:  # a peer's failure is a result, and not the end
@@ -68,8 +82,6 @@ def _measure(plan: Plan, scratch: Path, cells: list[tuple[str, int]], results: R
             results.runs.append(run | {"error": str(error).strip().splitlines()[-1]})
         else:
             results.runs.append(run | found | {"peak_bytes": peak or None})
-            if timeline:
-                results.timelines[name, workers] = timeline
         results.keep(plan.output)
     results.complete = True
     results.keep(plan.output)

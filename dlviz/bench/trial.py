@@ -46,7 +46,7 @@ def survey(plan: Plan, scratch: Path) -> Survey:
 
 
 def run(
-    plan: Plan, scratch: Path, name: str, workers: int, seed: int, traced: bool
+    plan: Plan, scratch: Path, name: str, workers: int, seed: int, traced: bool = False
 ) -> tuple[dict[str, Any], Timeline | None]:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     work, device = _build(plan, scratch), torch.device(plan.device)
@@ -62,7 +62,7 @@ def run(
     torch.manual_seed(seed)
     start = time.perf_counter()
     loader: Any = CONTENDERS[name].build(Setting(work, workers, size, device.type == "cuda"))
-    if traced := traced and isinstance(loader, DataLoader):
+    if traced:
         loader = trace(loader)
     found: dict[str, Any] = {"first": _epoch(loader, work, device, start)}
     if isinstance(work.dataset, Waiting):

@@ -237,7 +237,7 @@ class _Case:
             return None
         gain, count = _simplest(options)
         who = (
-            f"The {plural(now, 'worker')} kept {min(self.busy, 1):.0%} busy"
+            f"The loader keeps its {plural(now, 'worker')} {min(self.busy, 1):.0%} busy"
             if now
             else "The training process does the loading itself"
         )

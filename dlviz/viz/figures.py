@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 DPI = 96
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label is never mathematics
@@ -21,7 +22,11 @@ class Picture(Figure):
 
 
 def new_figure(width: float, height: float, *, managed: bool = True) -> Figure:
-    options: dict[str, Any] = {"figsize": (width, height), "dpi": DPI, "layout": "constrained"}
+    options: dict[str, Any] = {
+        "figsize": (width, height),
+        "dpi": DPI,
+        "layout": ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08),
+    }
     if managed and "matplotlib.pyplot" in sys.modules and "ipykernel" not in sys.modules:
         return sys.modules["matplotlib.pyplot"].figure(**options)
     figure = Picture(**options)

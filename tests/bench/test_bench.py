@@ -10,7 +10,7 @@ from PIL import Image
 from dlviz.bench import isolation, photos, trial
 from dlviz.bench.plan import Plan
 from dlviz.bench.results import Results
-from dlviz.bench.sweep import sweep
+from dlviz.bench.sweep import before_and_after, sweep
 from dlviz.bench.throughput import plot_throughput
 from dlviz.bench.workloads import WORKLOADS, Workload
 from dlviz.viz.figures import png
@@ -139,11 +139,13 @@ def test_every_workload_runs(workload, in_this_process, monkeypatch):
     if workload == "hdf5":
         pytest.importorskip("h5py")
     monkeypatch.setattr("time.sleep", lambda _: None)
-    results = sweep(Plan.read("cpu", workload, workers=0, repeats=1, scale=0.01, output=False))
+    results = sweep(
+        plan := Plan.read("cpu", workload, workers=0, repeats=1, scale=0.01, output=False)
+    )
     has_batches = workload in ("triples", "rows", "memmap", "hdf5")
     names = ["torch", *["batch-indexed"] * has_batches, "dlviz"]
     assert [row.loader for row in results.rows()] == names
-    assert len(results.before_and_after()) == 2
+    assert len(before_and_after(plan, results)) == 2
 
 
 def test_an_interrupted_sweep_keeps_what_it_has_finished(in_this_process, tmp_path):

@@ -17,7 +17,7 @@ STALL = simulate([0.01] * 5 + [1.0] + [0.01] * 30, num_workers=2, step_seconds=0
 
 
 def texts(figure):
-    return [text.get_text() for text in figure.axes[0].texts]
+    return [text.get_text().strip() for text in figure.axes[0].texts]
 
 
 def test_a_chart_has_its_rows_its_figures_and_the_sample_that_is_awaited():
