@@ -19,6 +19,7 @@ from dlviz import UnorderedLoader
 
 MB = 10**6
 ME = psutil.Process()
+CHANCE = random.Random()  # a thread that drew from the global one would change the reference
 
 
 class Noisy:
@@ -52,9 +53,9 @@ def kills(count: int) -> None:
 
     def kill() -> None:
         while len(killed) < count:
-            time.sleep(random.uniform(0, 0.2))
+            time.sleep(CHANCE.uniform(0, 0.2))
             with contextlib.suppress(psutil.Error, IndexError):
-                victim = random.choice(ME.children())
+                victim = CHANCE.choice(ME.children())
                 if victim.name() == ME.name() and "resource_tracker" not in str(victim.cmdline()):
                     victim.kill()
                     killed.add(victim.pid)
@@ -73,12 +74,12 @@ def resumes(count: int) -> None:
     reference, found, batches = make(0, 0), [], 0
     state = make(0).state_dict()
     for _ in range(count):
-        loader, file = make(random.randint(1, 4)), io.BytesIO()
+        loader, file = make(CHANCE.randint(1, 4)), io.BytesIO()
         torch.save(state, file)
         loader.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         for pair in loader.with_indices():
             found.append(digest(pair))
-            if random.random() < 0.1:
+            if CHANCE.random() < 0.1:
                 break
         state = loader.state_dict()
         loader.close()

@@ -25,7 +25,7 @@ def fields_of(batch: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _rebuild(like: Any, fields: dict[Any, Any]) -> Any:
+def rebuild(like: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(like, (tuple, list)):
         return getattr(like, "_make", type(like))(fields.values())
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
@@ -52,7 +52,7 @@ def with_tensors(batch: Any) -> Any:
     fields = fields_of(batch) or {}
     changed = {name: with_tensors(value) for name, value in fields.items()}
     is_same = all(changed[name] is value for name, value in fields.items())
-    return batch if is_same else _rebuild(batch, changed)
+    return batch if is_same else rebuild(batch, changed)
 
 
 def has_rows(batch: Any, count: int) -> bool:
@@ -96,7 +96,7 @@ def arrange(
                 f"The datasets return different fields in batch{where}. Make them agree."
             )
         columns = {name: [other[name] for other in others] for name in fields}
-        return _rebuild(
+        return rebuild(
             first,
             {n: arrange(c, counts, order, holds_rows, (*path, n)) for n, c in columns.items()},
         )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from ..batching import BatchIndexed
+from ..loader import internals
 from ..loader.interface import UnorderedLoader
 from .workloads import Workload
 
@@ -68,20 +68,9 @@ class _Fresh:
 def _collate(setting: Setting) -> Callable[[Any], Any]:
     def collate(samples: Any) -> Any:
         batch = setting.work.collate_fn(samples)
-        return map_tensors(torch.Tensor.pin_memory, batch) if setting.pin else batch
+        return internals.pin(batch) if setting.pin else batch
 
     return collate
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return function(batch)
-    if type(batch) is dict:
-        return {name: map_tensors(function, value) for name, value in batch.items()}
-    if isinstance(batch, (list, tuple)):
-        make = getattr(batch, "_make", type(batch))
-        return make(map_tensors(function, value) for value in batch)
-    return batch
 
 
 def _torchdata(setting: Setting) -> Iterable[Any]:

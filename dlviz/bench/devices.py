@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ..batching import rows
+
 
 def find(name: Any) -> torch.device:
     present = torch.accelerator.current_accelerator(check_available=True)
@@ -38,6 +40,15 @@ def processor() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    fields = rows.fields_of(batch)
+    return rows.rebuild(batch, {k: move(v, device) for k, v in fields.items()}) if fields else batch
 
 
 def synchronize(device: torch.device) -> None:

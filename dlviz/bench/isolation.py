@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,17 +28,17 @@ def call(function: Callable[..., Any], *args: Any, weigh: bool = False) -> tuple
     ours, theirs = context.Pipe()
     method = multiprocessing.get_start_method(allow_none=True)
     process = context.Process(target=_serve, args=(theirs, method, function, args))
+    peak, shared = 0, _shared_bytes()
     with theirs:
         process.start()
-    peak = 0
     try:
         while not ours.poll(SAMPLE_SECONDS) and process.is_alive():
-            peak = max(peak, _weigh(process.pid) if weigh else 0)
+            peak = max(peak, _weigh(process.pid, shared) if weigh else 0)
         try:
             result, error = ours.recv() if ours.poll() else (None, "")
         except EOFError:
             error = ""
-        peak = max(peak, _weigh(process.pid) if weigh else 0)
+        peak = max(peak, _weigh(process.pid, shared) if weigh else 0)
     finally:
         for member in _family(process.pid) if process.is_alive() else []:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -75,11 +77,19 @@ def _family(pid: int) -> list[psutil.Process]:
         return []
 
 
-def _weigh(pid: int) -> int:
-    """Count a shared page once, where the system can tell (Linux)."""
-    total = 0
+def _shared_bytes() -> int:
+    return psutil.virtual_memory().shared if psutil.LINUX else 0
+
+
+def _weigh(pid: int, shared_before: int) -> int:
+    """On Linux, count each page once, and also shared memory that no process has mapped."""
+    total = max(_shared_bytes() - shared_before, 0)
     for member in _family(pid):
-        with contextlib.suppress(psutil.Error):
-            memory = member.memory_full_info() if psutil.LINUX else member.memory_info()
-            total += getattr(memory, "pss", memory.rss)
+        with contextlib.suppress(psutil.Error, OSError):
+            if psutil.LINUX:
+                text = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+                sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
+                total += 1024 * (int(sizes.get("Pss", 0)) - int(sizes.get("Pss_Shmem", 0)))
+            else:
+                total += member.memory_info().rss
     return total

@@ -123,6 +123,6 @@ def _output(value: Any, workload: str) -> str | None:
         name = re.sub(r"\W+", "-", workload)
         return f"benchmark-results/{name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
     path = Path(str(value)).expanduser()
-    if path.is_dir() or any(parent.is_file() for parent in path.parents):
-        raise ValueError(f"output must name a file to write, such as run.json, but is {value!r}.")
+    if (path.exists() and not path.is_file()) or any(parent.is_file() for parent in path.parents):
+        raise ValueError(f"output must be a file such as run.json, or false, but is {value!r}.")
     return str(path)

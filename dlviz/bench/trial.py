@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from ..timeline.record import Timeline
 from ..timeline.tracing import trace
 from . import devices, workloads
-from .contenders import CONTENDERS, Setting, map_tensors
+from .contenders import CONTENDERS, Setting
 from .plan import Plan
 from .synthetic import Waiting
 from .workloads import Request, Workload
@@ -57,7 +57,8 @@ def run(
         batch = next(iter(DataLoader(work.dataset, size, collate_fn=work.collate_fn)))
         for _ in range(3):
             _step(work, batch[1], device)
-        devices.synchronize(device)
+    torch.zeros(1, pin_memory=device.type == "cuda").to(device)  # opens the device's context
+    devices.synchronize(device)
     random.seed(seed)
     torch.manual_seed(seed)
     start = time.perf_counter()
@@ -74,7 +75,7 @@ def run(
 
 def _step(work: Workload, payload: Any, device: torch.device) -> None:
     if device.type != "cpu":
-        payload = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), payload)
+        payload = devices.move(payload, device)
     if work.step:
         work.step(payload)
 

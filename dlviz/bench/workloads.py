@@ -21,7 +21,7 @@ from .models import Step
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
 
 STEP_SECONDS = 0.064  # a little longer than eight workers need for a batch of `tail`
-MOST_PHOTOS = 2000  # of a user's folder
+MOST_PHOTOS = 200  # of a user's folder, for each core
 
 
 class Request(NamedTuple):
@@ -67,7 +67,8 @@ def _photos(request: Request, train: bool = True) -> Workload:
         count = request.count(50 * cores if train else 600)
         names = (names * math.ceil(count / len(names)))[:count]
     else:
-        names = names[:: math.ceil(len(names) / request.count(MOST_PHOTOS))]
+        count = request.count(min(len(names), MOST_PHOTOS * cores))
+        names = [names[n * len(names) // count] for n in range(count)]
     if not train:
         return Workload(photos.Photos(folder, names, 224), 32, 2)
     step = models.convnet_step(request.device)
@@ -153,8 +154,10 @@ def _users_own(name: str, request: Request) -> Workload:
             f"workload {name!r} must return a plain dataset with a length above 0, so that each "
             f"loader can be built on it, but returned a {type(dataset).__name__}."
         )
+    if request.scale > 1:
+        raise ValueError(f"workload {name!r} has a dataset of its own, so scale can be at most 1.")
     kind = _NumberedMany if getattr(dataset, "__getitems__", None) else _Numbered
-    numbered = kind(dataset, min(request.count(len(dataset)), len(dataset)))
+    numbered = kind(dataset, request.count(len(dataset)))
     collate = functools.partial(_collate_apart, *collate_fn) if collate_fn else default_collate
     cores = math.ceil(system.usable_cores())
     return Workload(numbered, 32, cores, step, collate, is_synthetic=False)

@@ -29,6 +29,9 @@ def is_wanted(pin_memory: bool, pin_memory_device: str) -> bool:
 
 
 def start_thread() -> ThreadPoolExecutor:
-    # A new thread starts on device 0, where every rank would then open a context.
-    device = torch.accelerator.current_device_index()
-    return ThreadPoolExecutor(1, "dlviz-pin", torch.accelerator.set_device_index, (device,))
+    return ThreadPoolExecutor(1, "dlviz-pin", _begin, (torch.accelerator.current_device_index(),))
+
+
+def _begin(device: int) -> None:
+    torch.set_num_threads(1)  # for this thread, as in DataLoader's: a copy would take every core
+    torch.accelerator.set_device_index(device)  # or every rank would open a context on device 0

@@ -11,8 +11,12 @@ import torch
 from .recorder import BatchLog, EpochLog
 
 
-def is_in_use() -> bool:
-    return torch.cuda.is_initialized()  # asking for more would open a context
+def in_use() -> int | None:
+    """Return the GPU that holds this process's tensors, without opening a context on any."""
+    if not torch.cuda.is_initialized():
+        return None
+    choices = torch.cuda.current_device(), *range(torch.cuda.device_count())
+    return next((each for each in choices if torch.cuda.memory_reserved(each)), None)
 
 
 class DeviceClock:
@@ -22,8 +26,8 @@ class DeviceClock:
     an idle stream is reached at once, so the largest lag seen ties the two clocks together.
     """
 
-    def __init__(self, log: EpochLog) -> None:
-        self.device = torch.cuda.current_device()
+    def __init__(self, log: EpochLog, device: int) -> None:
+        self.device = device
         self.name = torch.cuda.get_device_name(self.device)
         self._log = log
         self._marks: deque[tuple[Any, float, BatchLog, bool]] = deque()

@@ -353,7 +353,9 @@ class _Case:
 
     def training_step(self) -> Finding:
         if device := self.tables.settings.device:
-            evidence = f"The {device} was busy {device_utilization(self.timeline):.0%} of the time."
+            evidence = (
+                f"The {device} spent {device_utilization(self.timeline):.0%} of the time in steps."
+            )
         else:
             evidence = (
                 f"The training loop waited for data {self.timeline.wait_fraction:.0%} of the time."

@@ -179,7 +179,7 @@ def headline(timeline: Timeline) -> str:
         f"training loop waiting {timeline.wait_fraction:.0%}"
     )
     device = timeline._tables.settings.device
-    return f"{text}, {device} busy {device_utilization(timeline):.0%}" if device else text
+    return f"{text}, {device} in steps {device_utilization(timeline):.0%}" if device else text
 
 
 def device_utilization(timeline: Timeline) -> float:

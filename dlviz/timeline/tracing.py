@@ -162,23 +162,23 @@ class _Watched:
             raise
         self._cpu = process_time()
         self._stepping = log.deliver(asked, perf_counter(), self._cpu - cpu)
-        if device.is_in_use():
-            self._mark(self._stepping, is_end=False)
+        if self._clock is None and (gpu := device.in_use()) is not None:
+            self._clock, recorder = device.DeviceClock(log, gpu), self._loader._recorder
+            recorder.settings = dataclasses.replace(recorder.settings, device=self._clock.name)
+        self._mark(self._stepping, is_end=False)
         return value
 
     def end_step(self) -> None:
         batch, self._stepping = self._stepping, None
         if batch is not None:
             batch.step_cpu = process_time() - self._cpu
-            if self._clock:
-                self._mark(batch, is_end=True)
+            self._mark(batch, is_end=True)
             batch.done = self._log.stop = self._log.end = perf_counter()
 
     def _mark(self, batch: BatchLog, *, is_end: bool) -> None:
-        recorder, clocks = self._loader._recorder, self._loader._clocks
         if self._clock is None:
-            self._clock = device.DeviceClock(self._log)
-            recorder.settings = dataclasses.replace(recorder.settings, device=self._clock.name)
+            return
+        clocks = self._loader._clocks
         for clock in clocks:
             clock.read()
         clocks[:] = [c for c in clocks if c is not self._clock and not c.is_read] + [self._clock]

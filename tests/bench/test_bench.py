@@ -1,13 +1,15 @@
 """The command line, which needs no Jupyter."""
 
+import collections
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
-from dlviz.bench import isolation, photos, trial
+from dlviz.bench import devices, isolation, photos, trial
 from dlviz.bench.plan import Plan
 from dlviz.bench.results import Results
 from dlviz.bench.sweep import before_and_after, sweep
@@ -54,6 +56,7 @@ def test_the_ways_of_saying_none(off):
         ("repeats", 1.5),
         ("scale", "nan"),
         ("output", FIXTURES),
+        ("output", os.devnull),
     ],
 )
 def test_a_bad_parameter_is_named(name, value):
@@ -160,6 +163,19 @@ def test_a_loader_that_loses_or_repeats_samples_fails():
     batches = [(torch.tensor([0, 1, 1]), None)]
     with pytest.raises(RuntimeError, match="2 samples were lost, 1 repeated"):
         trial._epoch(batches, Workload(range(4), 3, 0), torch.device("cpu"), 0)
+
+
+@pytest.mark.parametrize(("scale", "count"), [(0.4, 2), (3, 15)])
+def test_scale_applies_to_the_users_folder(album, scale, count):
+    assert trial.survey(Plan.read("cpu", "decode", album, scale=scale), album).samples == count
+
+
+def test_any_batch_reaches_the_device():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    batch = collections.UserDict(x=[torch.ones(1), "name"], packed=packed)
+    moved = devices.move(batch, torch.device("meta"))
+    assert moved["x"][0].is_meta and moved["x"][1] == "name"
+    assert moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu
 
 
 def test_the_sample_photos():

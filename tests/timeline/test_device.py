@@ -19,6 +19,7 @@ def card(monkeypatch):
             assert enable_timing
 
         def record(self, stream):
+            assert stream == 1
             self.reached = max(card.now, card.free_at)
 
         def query(self):
@@ -36,6 +37,8 @@ def card(monkeypatch):
         Event=Event,
         is_initialized=lambda: True,
         current_device=int,
+        device_count=lambda: 2,
+        memory_reserved=lambda index: index,  # the model is on the second
         current_stream=int,
         get_device_name=lambda _: "Made-up card",
     )
