@@ -1,6 +1,7 @@
-"""What tracing, simulating and drawing cost."""
+"""What tracing, simulating and drawing cost. Name tracing, scheduler or drawing to run one."""
 
 import random
+import sys
 import time
 from collections import deque
 from statistics import median
@@ -97,6 +98,6 @@ def drawing() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    tracing()
-    scheduler()
-    drawing()
+    for part in tracing, scheduler, drawing:
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

@@ -40,8 +40,8 @@ class Noisy:
 
 def make(workers: int, seconds: float = 0.001, length: int = 320, **options: Any) -> Any:
     generator = torch.Generator().manual_seed(0)
-    options |= {"num_workers": workers, "persistent_workers": workers > 0, "generator": generator}
-    return UnorderedLoader(Noisy(length, seconds), 8, shuffle=True, **options)
+    options = {"persistent_workers": workers > 0, "generator": generator, **options}
+    return UnorderedLoader(Noisy(length, seconds), 8, True, num_workers=workers, **options)
 
 
 def digest(pair: tuple[list[int], torch.Tensor]) -> tuple[tuple[int, ...], int]:
@@ -90,8 +90,7 @@ def resumes(count: int) -> None:
 
 
 def epochs(count: int, persistent: bool) -> None:
-    loader, readings = make(2, 0), []
-    loader.persistent_workers = persistent
+    loader, readings = make(2, 0, persistent_workers=persistent), []
     for epoch in range(1, count + 1):
         for _ in loader:
             pass

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..samplers.randomness import global_states, restore_globals
-from . import datasets, internals, pinning
+from . import datasets, internals, pinning, system
 from .failure import Failure, add_note
 from .fetch import WHOLE, Batch, Fetcher, Job
 from .order import Order
@@ -76,18 +74,6 @@ class InProcess:
         pass
 
 
-@contextlib.contextmanager
-def _garbage_collection_put_off() -> Iterator[None]:
-    """A full collection takes 0.1 s and more. Let it come once the workers have their tasks."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Run:
     def __init__(
         self,
@@ -137,14 +123,14 @@ class Run:
                 self._free(loaded)
         self._batches.clear()
 
-    @_garbage_collection_put_off()
+    @system.garbage_collection_put_off()
     def _begin(self) -> None:
         self._top_up()
         while not self._schedule.is_done and self.pool.start_one():
             self._poll(wait=False, refill=False)  # forking is slow, so feed the first meanwhile
             self._top_up()
 
-    @_garbage_collection_put_off()
+    @system.garbage_collection_put_off()
     def _top_up(self) -> None:
         for batch in self._order.read(self._schedule.wanted()):
             self._batches[batch.number] = Loaded(batch)

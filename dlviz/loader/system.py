@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import os
 import shutil
@@ -98,6 +99,18 @@ def _lock(descriptor: int, take: bool) -> None:
                 time.sleep(0)
     else:
         fcntl.lockf(descriptor, fcntl.LOCK_EX if take else fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def garbage_collection_put_off() -> Iterator[None]:
+    """With torch loaded, a full collection takes 0.1 s and more. Keep it out of what is urgent."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def memory_folder() -> str | None:
