@@ -1,8 +1,9 @@
-"""`diagnose` and `simulate` against real runs."""
+"""`diagnose` and `simulate` against real runs. Name diagnoses or predictions to run one."""
 
 import math
 import random
 import re
+import sys
 import time
 import warnings
 from statistics import median
@@ -154,10 +155,11 @@ def predictions() -> None:
         {"loader": "dlviz", "in_order": False},
         {"loader": "dlviz", "in_order": True},
     ]
-    for kind, datasets in {
+    kinds: dict[str, list[Any]] = {
         "wait": [Waiting(tail(600, 10, 0.04, 0)), Waiting(tail(480, 60, 0.25, 0.002))],
         "compute": [Computing(tail(480, 60, 0.1, 0.003)), jpegs(224, False)],
-    }.items():
+    }
+    for kind, datasets in kinds.items():
         errors = []
         for dataset in datasets:
             options = loader(4, 3 if kind == "wait" else 2)
@@ -172,5 +174,6 @@ def predictions() -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
-    diagnoses()
-    predictions()
+    for part in diagnoses, predictions:
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

@@ -1,17 +1,21 @@
 """What tracing, simulating and drawing cost. Name tracing, scheduler or drawing to run one."""
 
+import itertools
 import random
 import sys
 import time
 from collections import deque
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
 
 import dlviz
 from dlviz.bench import photos
+from dlviz.loader.schedule import Schedule
+from dlviz.timeline import simulation
 from dlviz.viz.figures import png
 
 
@@ -33,10 +37,10 @@ def pairs(loader: Any, laps: int) -> list[tuple[float, float]]:
 def tracing() -> None:
     folder = photos.photo_folder()
     dataset: Any = photos.Photos(folder, photos.find_photos(folder), 224)
-    count = 100_000
+    numbers: Any = range(100_000)
     for kind in DataLoader, dlviz.UnorderedLoader:
-        trivial = pairs(kind(range(count), 256), 10)
-        extra = median(traced - plain for plain, traced in trivial) / count
+        trivial = pairs(kind(numbers, 256), 10)
+        extra = median(traced - plain for plain, traced in trivial) / len(numbers)
         real = pairs(kind(dataset, 8, num_workers=2, persistent_workers=True), 30)
         ratios = sorted(traced / plain - 1 for plain, traced in real)
         print(
@@ -51,24 +55,19 @@ def tail(count: int) -> list[float]:
 
 
 def scheduler() -> None:
-    from dlviz.timeline import simulation
-
     epochs, settings = simulation.starting_point(tail(400_000), "dlviz")
+    finished, tasks = Schedule.finished, itertools.count()
+
+    def counted(*args: Any) -> None:
+        next(tasks)
+        finished(*args)
+
     for workers in 4, 16, 64, 256:
         changed = simulation.change(epochs * 2, settings, "dlviz", None, workers, 32)
-        tasks = 0
-        release = dlviz.loader.schedule.Schedule.release
-
-        def counted(schedule: Any, release: Any = release) -> Any:
-            nonlocal tasks
-            tasks += len(found := release(schedule))
-            return found
-
-        dlviz.loader.schedule.Schedule.release = counted  # type: ignore[method-assign,assignment]
-        start = time.perf_counter()
-        simulation.run(*changed)
-        each = (time.perf_counter() - start) / tasks
-        dlviz.loader.schedule.Schedule.release = release  # type: ignore[method-assign]
+        start, before = time.perf_counter(), next(tasks)
+        with mock.patch.object(Schedule, "finished", counted):
+            simulation.run(*changed)
+        each = (time.perf_counter() - start) / (next(tasks) - before)
         print(f"scheduler and simulator, {workers} workers: {each * 1e6:.0f} µs a task")
 
 

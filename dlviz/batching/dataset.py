@@ -39,20 +39,15 @@ class BatchIndexed(Dataset[Any]):
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise TypeError(
-                "BatchIndexed needs a dataset that can be indexed, but got "
-                f"{type(dataset).__name__}. "
-                "A stream can yield whole batches itself, with batch_size=None."
+                f"BatchIndexed needs a dataset that can be indexed, not a {type(dataset).__name__}."
+                " A stream can yield whole batches itself, with batch_size=None."
             )
         if index_type not in INDEX_TYPES:
             raise ValueError(f"index_type must be one of {[*INDEX_TYPES]}, but is {index_type!r}.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a batch, but is {transform!r}.")
-        self.dataset, self.index_type, self.sort, self.transform = (
-            dataset,
-            index_type,
-            sort,
-            transform,
-        )
+        self.dataset, self.index_type = dataset, index_type
+        self.sort, self.transform = sort, transform
         self._row_lists: dict[rows.Path, bool] = {}
         self._is_checked = False
 
@@ -125,9 +120,8 @@ class BatchIndexed(Dataset[Any]):
             raise
         if not self._is_checked and len(keys) > 1:
             # A dataset that makes its samples up may ignore the indices, and return just one.
-            if not rows.has_rows(batch, len(keys)) and _outline(batch) == _outline(
-                _try(source, keys[0])
-            ):
+            has_rows = rows.has_rows(batch, len(keys))
+            if not has_rows and _outline(batch) == _outline(_try(source, keys[0])):
                 raise TypeError(self._must_accept(dataset))
             self._is_checked = True
         return rows.with_tensors(batch)
@@ -146,12 +140,9 @@ class BatchIndexed(Dataset[Any]):
                 "BatchIndexed."
             )
         few = ordered[:2]
-        singles_work = all(_try(source, key) is not None for key in few)
-        return (
-            self._must_accept(source)
-            if singles_work and _try(source, self._typed(few)) is None
-            else ""
-        )
+        if all(_try(source, key) is not None for key in few):
+            return self._must_accept(source) if _try(source, self._typed(few)) is None else ""
+        return ""
 
     def _must_accept(self, dataset: Any) -> str:
         return (
@@ -163,11 +154,9 @@ class BatchIndexed(Dataset[Any]):
 
 def _plain(indices: Any) -> list[Any]:
     keys = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-    return (
-        list(map(operator.index, keys))
-        if keys and type(keys[0]) is not int and hasattr(keys[0], "__index__")
-        else keys
-    )
+    if keys and type(keys[0]) is not int and hasattr(keys[0], "__index__"):
+        return list(map(operator.index, keys))
+    return keys
 
 
 def _is_wrapper(dataset: Any) -> bool:
@@ -201,8 +190,6 @@ def _try(source: Any, index: Any) -> Any:
 
 def _outline(batch: Any) -> Any:
     fields = rows.fields_of(batch)
-    return (
-        (type(batch), getattr(batch, "shape", None))
-        if fields is None
-        else list(map(_outline, fields.values()))
-    )
+    if fields is None:
+        return type(batch), getattr(batch, "shape", None)
+    return list(map(_outline, fields.values()))

@@ -101,9 +101,8 @@ def arrange(
             {n: arrange(c, counts, order, holds_rows, (*path, n)) for n, c in columns.items()},
         )
     raise ValueError(
-        f"batch{where}, a {type(first).__name__}, does not have one row for each index, so "
-        "it cannot "
-        "be put in the order asked. Have __getitem__ return rows, and build it in transform=."
+        f"batch{where}, a {type(first).__name__}, does not have one row for each index, so it "
+        "cannot be put in the order asked. Have __getitem__ return rows, and use transform=."
     )
 
 

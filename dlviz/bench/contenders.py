@@ -84,7 +84,7 @@ def _torchdata(setting: Setting) -> Iterable[Any]:
     return nodes.Loader(nodes.Prefetcher(batches, 2 * setting.workers))
 
 
-def _spdl(setting: Setting) -> Iterable[Any]:
+def _spdl(setting: Setting) -> Any:
     import spdl.dataloader
 
     return spdl.dataloader.DataLoader(

@@ -72,7 +72,8 @@ def _end_with_parent() -> None:
 
 def _family(pid: int) -> list[psutil.Process]:
     try:
-        return [head := psutil.Process(pid), *head.children(recursive=True)]
+        head = psutil.Process(pid)
+        return [head, *head.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
 

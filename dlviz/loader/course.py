@@ -119,11 +119,8 @@ class Course:
         sampler, progress = _sampler(loader), state.progress
         rank, generator = nesting.rank_and_world(sampler)[0], nesting.generator_of(sampler)
         state.check_fits(_shape(loader), rank)
-        self.seed, self.saved_on_rank, self.announced_epoch = (
-            state.seed,
-            state.rank,
-            state.announced_epoch,
-        )
+        self.seed, self.saved_on_rank = state.seed, state.rank
+        self.announced_epoch = state.announced_epoch
         self.upcoming, self.current = progress, None
         if state.announced_epoch is not None:
             datasets.set_epoch(loader.dataset, state.announced_epoch)

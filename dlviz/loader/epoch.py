@@ -116,9 +116,8 @@ class Epoch:
         self._failures_in_a_row += len(keys)
         if this.world_size > 1:
             raise RuntimeError(
-                f"The whole batch of {datasets.describe(dataset, keys)} failed. Leaving it "
-                "out would "
-                "put this rank out of step with the others. Mend or remove these samples."
+                f"The whole batch of {datasets.describe(dataset, keys)} failed. Leaving it out "
+                "would put this rank out of step with the others. Mend or remove these samples."
             ) from self._last_error
         if self._failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
             raise self._broken_dataset() from self._last_error
@@ -126,9 +125,8 @@ class Epoch:
 
     def _broken_dataset(self) -> RuntimeError:
         return RuntimeError(
-            f"All of the last {self._failures_in_a_row} samples failed, so the dataset "
-            "itself seems "
-            f"broken. The last error was {self._last_error!r}; loader.skipped has the others."
+            f"All of the last {self._failures_in_a_row} samples failed, so the dataset itself "
+            f"seems broken. The last error was {self._last_error!r}; loader.skipped has the others."
         )
 
     def _stop(self, *, healthy: bool) -> None:

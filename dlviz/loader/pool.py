@@ -172,9 +172,8 @@ class Pool:
             self.heap.free(ticket)
         else:
             self._idle_deaths += 1
-            if (
-                code >= 0 and not each.ready
-            ) or self._idle_deaths > MOST_IDLE_DEATHS * self.setup.workers:
+            never_started = code >= 0 and not each.ready
+            if never_started or self._idle_deaths > MOST_IDLE_DEATHS * self.setup.workers:
                 raise RuntimeError(
                     f"Worker {id} {how} before it loaded anything. Look for its error above, and "
                     "check worker_init_fn. Unless workers are forked, a script must keep its "

@@ -53,9 +53,8 @@ def stage(name: str, /, **notes: Any) -> Iterator[None]:
 def _plain_note(value: Any) -> Any:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    return (
-        value if value is None or type(value) in (bool, int, float) else str(value)[:LONGEST_NOTE]
-    )
+    is_plain = value is None or type(value) in (bool, int, float)
+    return value if is_plain else str(value)[:LONGEST_NOTE]
 
 
 class Probe:

@@ -49,13 +49,8 @@ class InProcess:
         pin: bool,
         observe: Observer | None,
     ) -> None:
-        self._order, self._fetcher, self._job, self._pin, self._observe = (
-            order,
-            fetcher,
-            job,
-            pin,
-            observe,
-        )
+        self._order, self._fetcher, self._job = order, fetcher, job
+        self._pin, self._observe = pin, observe
 
     def next(self) -> Loaded | None:
         for batch in self._order.read(1):

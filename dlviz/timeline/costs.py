@@ -61,6 +61,9 @@ class Costs:
     def scaled(self, factors: Any) -> Costs:
         return replace(self, cpu=self.cpu * factors, wait=self.wait * factors)
 
+    def with_collation_scaled(self, factor: float) -> Costs:
+        return replace(self, collate=Work(self.collate.cpu * factor, self.collate.wait * factor))
+
     def under(self, loader: str) -> Costs:
         """Return these costs of the other loader as this one would have them."""
         power = 1 if loader == "dlviz" else -1

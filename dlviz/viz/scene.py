@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -156,7 +156,9 @@ class _Painter:
             links.append(Link(row, start, end, shorten(name, 24)))
         return links
 
-    def _spans(self, kinds, starts, ends, rows, most, tips=None) -> None:  # type: ignore[no-untyped-def]
+    def _spans(
+        self, kinds: Any, starts: Any, ends: Any, rows: Any, most: int, tips: Any = None
+    ) -> None:
         """Add at most `most` bars for these spans. The longest get their tooltips first."""
         kinds, rows = np.broadcast_to(kinds, len(starts)), np.broadcast_to(rows, len(starts))
         seconds = np.nan_to_num(ends - starts)

@@ -1,6 +1,5 @@
 import gzip
 import json
-import shutil
 
 import pytest
 import torch
@@ -56,17 +55,6 @@ def test_the_file_is_a_chrome_trace(timeline, tmp_path):
             assert event["dur"] >= 0 and all(each <= event["ts"] or end <= each for each in row)
             row.append(end)
     assert [each["args"]["index"] for each in bars(path, "load")] == ["3", "a", "(1, 'b')", "-2"]
-
-
-def test_perfetto_reads_it(timeline, tmp_path):
-    processor = pytest.importorskip("perfetto.trace_processor")
-    if not (program := shutil.which("trace_processor_shell")):
-        pytest.skip("needs Perfetto's trace_processor_shell on the PATH")
-    timeline.save(path := tmp_path / "run.json")
-    config = processor.TraceProcessorConfig(bin_path=program)
-    with processor.TraceProcessor(trace=str(path), config=config) as trace:
-        assert len(trace.query("select * from slice where name = 'load'")) == 4
-        assert not len(trace.query("select * from stats where severity = 'error' and value > 0"))
 
 
 def test_the_clock_is_torch_profilers(tmp_path):

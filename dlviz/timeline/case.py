@@ -1,0 +1,52 @@
+"""A timeline as `diagnose` sees it: where the time goes, and what a change would gain."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from . import simulation
+from .costs import COPY_RATE, Costs
+from .record import Timeline
+
+MOST_CALLS = 50_000  # to replay
+
+
+class Case:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline, self.tables = timeline, timeline._tables
+        epochs, self.settings = simulation.starting_point(timeline, most_calls=MOST_CALLS)
+        if self.settings.persistent_workers or not self.settings.num_workers:
+            epochs = [replace(each, startup=0.0) for each in epochs]  # paid once in a whole run
+        self.epochs, self.before = epochs, simulation.run(epochs, self.settings)
+        self.workers, self.cores = max(self.settings.num_workers, 1), self.settings.cores
+        self.seconds = np.concatenate([each.seconds for each in epochs])
+        self.samples = max(sum(int(each.count.sum()) for each in epochs), 1)
+        # Seconds in all
+        self.collating = self._total(lambda costs: costs.collate.cpu + costs.collate.wait)
+        self.loading = float(self.seconds.sum()) + self.collating
+        self.computing = sum(e.cpu.sum() for e in epochs) + self._total(lambda e: e.collate.cpu)
+        self.copying = min(self.collating, self._total(lambda costs: costs.nbytes) / COPY_RATE)
+        self.receiving = self._total(lambda costs: costs.receive)
+        self.running = max(self.before - sum(e.startup + e.shutdown for e in epochs), 1e-9)
+        self.busy = self.loading / self.workers / self.running
+
+    def _total(self, per_sample: Any) -> float:
+        return float(sum(per_sample(costs) * costs.count.sum() for costs in self.epochs))
+
+    def gain(self, epochs: list[Costs] | None = None, **changes: Any) -> float:
+        """Return how many times faster the run would be, with other costs or settings."""
+        after = simulation.run(*simulation.change(epochs or self.epochs, self.settings, **changes))
+        return self.before / after if after else 1.0
+
+    def main_stage(self, among: Any = slice(None)) -> tuple[str, float] | None:
+        """Return the stage that takes most of these loads' time, and its share."""
+        totals = {}
+        for name in dict.fromkeys(name for costs in self.epochs for name in costs.stages):
+            shares = [each.stages.get(name, np.zeros(len(each.keys))) for each in self.epochs]
+            totals[name] = float((np.concatenate(shares) * self.seconds)[among].sum())
+        name = max(totals, key=totals.__getitem__, default="")
+        share = totals.get(name, 0) / max(self.seconds[among].sum(), 1e-12)
+        return (name, share) if share >= 0.25 else None
