@@ -54,6 +54,9 @@ class Replay:
     def size(self, number: int) -> int:
         return self._before[self.batches[number].stop] - self._before[self.batches[number].start]
 
+    def receiving(self, number: int) -> float:
+        return self.costs.message + self.costs.receive * self.size(number)
+
     def _train(self) -> Process:
         costs, clock, log, workers = self.costs, self.clock, self.log, self.settings.num_workers
         for turn in range(len(self.batches)):
@@ -62,7 +65,7 @@ class Replay:
                 yield self.loop
             self.taken += 1
             if workers:
-                receiving = costs.message + costs.receive * self.size(number)
+                receiving = self.receiving(number)
                 yield Work(receiving)
             else:
                 yield from self.load(MAIN, number, self.batches[number])
@@ -240,7 +243,7 @@ class OurReplay(Replay):
         self._started -= len(self._done)
         self._done, self._done_bytes = [], 0
         number = self._schedule.take()
-        self._left = None if number is None else self.clock.now
+        self._left = None if number is None else self.clock.now + self.receiving(number)
         self._top_up()
         return number
 
