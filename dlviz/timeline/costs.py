@@ -180,10 +180,11 @@ class _Cores:
 
 
 def _handover(batches: np.ndarray) -> float:
-    """Return the typical seconds from a batch being both ready and wanted until the loop has it."""
+    """Return the mean seconds that the training process spends on receiving a batch."""
     delays = batches["got"] - np.fmax(batches["asked"], batches["ready"])
     # A delay also holds the wait for a core, which the training process's CPU time does not.
-    return float(max(0, min(np.median(delays), 2 * np.median(batches["wait_cpu"]))))
+    seconds = np.fmin(delays, batches["wait_cpu"])
+    return float(np.clip(seconds, 0, max(np.quantile(seconds, 0.9), 0)).mean())
 
 
 def _steps(batches: np.ndarray, cores: _Cores) -> tuple[Work, ...]:

@@ -19,6 +19,8 @@ from .costs import Costs
 from .recorder import EpochLog
 from .tables import MAIN, Settings
 
+SENDING = 0.75  # no timeline shows a worker sending a batch, which costs about this of receiving it
+
 
 class Replay:
     """The training loop and the work itself. As it stands, it is a loader with no workers."""
@@ -108,6 +110,8 @@ class Replay:
             stretch = max(loaded - start - wait, 0) / cpu if cpu else 1.0  # from sharing the cores
             load = self._lay_out(worker, calls, start, stretch)._replace(collation=collation)
             self.log.observe("load", number, load, early)
+        if collate and worker != MAIN:
+            yield Work(SENDING * self.receiving(number))
 
     def _lay_out(self, worker: int, calls: Sequence[int], start: float, stretch: float) -> Load:
         costs, times, stages = self.costs, array("d"), []
