@@ -1,6 +1,10 @@
 """For nbval, which runs each cell of notebooks/ as a test."""
 
+import os
+
 import pytest
+
+os.environ["OMP_NUM_THREADS"] = "1"  # kernels run side by side, and idle threads would spin
 
 
 @pytest.hookimpl(tryfirst=True)

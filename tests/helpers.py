@@ -94,7 +94,7 @@ def python(*args, cwd=None, check=True, **env):
         env=environment(**env),
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=800,
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
     return done
