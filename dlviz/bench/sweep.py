@@ -70,7 +70,8 @@ def _measure(plan: Plan, scratch: Path, cells: list[tuple[str, int]], results: R
         for n in range(len(cells))
     ]
     results.keep(plan.output, is_first=True)
-    for lap, name, workers in tqdm(turns, plan.workload, leave=False, unit="run", delay=2):
+    where = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # Jupyter paints that one red
+    for lap, name, workers in tqdm(turns, plan.workload, leave=False, file=where, delay=2):
         run = {"loader": name, "workers": workers, "round": lap}
         try:
             (found, _), peak = isolation.call(
