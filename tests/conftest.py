@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.helpers import wait_until
+
 settings.register_profile(
     "dlviz", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -28,7 +30,7 @@ def no_worker_left(monkeypatch):
     yield
     if multiprocessing.active_children():
         gc.collect()
-    assert not multiprocessing.active_children()
+    wait_until(lambda: not multiprocessing.active_children())  # torch ends its own without waiting
 
 
 @pytest.fixture(params=multiprocessing.get_all_start_methods())
