@@ -148,13 +148,14 @@ class Results:
 
     def __repr__(self) -> str:
         given, rows = self.parameters, self.rows()
+        runs = plural(given["repeats"], "run")
         stock = {row.workers: row.later for row in rows if row.loader == "torch"}
         table = [_cells(row, stock.get(row.workers), self.limits[str(row.workers)]) for row in rows]
         columns = [name for name in table[0] if any(row[name] for row in table)] if table else []
         lines = [
             f"{self.title}, torch {self.versions['torch']}",
             f"{given['samples']:,} samples in batches of {given['batch_size']}; seconds an epoch, "
-            f"median of {plural(given['repeats'], 'run')}" + " (unfinished)" * (not self.complete),
+            f"median of {runs if self.complete else f'at most {runs} (unfinished)'}",
         ]
         for row in [{name: name for name in columns}, *table]:
             widths = {name: max(len(name), *(len(r[name]) for r in table)) for name in columns}
