@@ -8,9 +8,11 @@ pytest.importorskip("lightning")
 pytestmark = pytest.mark.xdist_group("lightning")
 
 SCRIPT = """
-    import json, os, sys, lightning as L, torch
+    import json, multiprocessing, lightning as L, torch
     from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
     from dlviz import *
+
+    multiprocessing.set_start_method("fork")  # this script has no main guard
 
     class Noisy(TensorDataset):
         def __getitem__(self, index):

@@ -4,10 +4,11 @@ import torch
 from tests.helpers import torchrun, write_script
 
 SCRIPT = """
-    import itertools, random, torch, torch.distributed as dist
+    import itertools, multiprocessing, random, torch, torch.distributed as dist
     from torch.utils.data import DataLoader, TensorDataset
     from dlviz import *
 
+    multiprocessing.set_start_method("fork")  # this script has no main guard
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
