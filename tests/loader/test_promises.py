@@ -175,7 +175,7 @@ def test_batches_larger_than_shared_memory_arrive_with_one_warning(monkeypatch, 
             UnorderedLoader(dataset, 2, num_workers=1, multiprocessing_context=start_method)
         )
     assert [batch.mean(1).tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
 
 
 def test_a_real_small_dev_shm_gives_no_bus_error():

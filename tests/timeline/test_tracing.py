@@ -14,6 +14,14 @@ from tests.helpers import Items, draws, flat, lists, seeded
 both = pytest.mark.parametrize("kind", [DataLoader, UnorderedLoader])
 
 
+def noisy(index):
+    return torch.rand(2) + index
+
+
+def fails_at_4(index):
+    return 1 / (index - 4)
+
+
 class Staged:
     def __len__(self):
         return 40
@@ -30,7 +38,7 @@ class Staged:
 def test_the_copy_gives_the_same_batches_and_leaves_the_loader_alone(kind, workers):
     def make():
         options = {"num_workers": workers, "in_order": True, "generator": seeded()}
-        return kind(Items(20, lambda i: torch.rand(2) + i), 3, shuffle=True, **options)
+        return kind(Items(20, noisy), 3, shuffle=True, **options)
 
     torch.manual_seed(0)
     right, loader = lists(make()), make()
@@ -101,7 +109,7 @@ def test_a_subclass_and_a_custom_collate_fn():
 
 @both
 def test_a_loop_that_ends_early_or_raises_keeps_its_record(kind):
-    traced = trace(kind(Items(99, lambda index: 1 / (index - 4)), 2, num_workers=1, in_order=True))
+    traced = trace(kind(Items(99, fails_at_4), 2, num_workers=1, in_order=True))
     next(iter(traced))
     with pytest.raises(ZeroDivisionError):
         list(traced)
