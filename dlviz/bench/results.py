@@ -157,8 +157,8 @@ class Results:
             f"{given['samples']:,} samples in batches of {given['batch_size']}; seconds an epoch, "
             f"median of {runs if self.complete else f'at most {runs} (unfinished)'}",
         ]
+        widths = {name: max(len(name), *(len(r[name]) for r in table)) for name in columns}
         for row in [{name: name for name in columns}, *table]:
-            widths = {name: max(len(name), *(len(r[name]) for r in table)) for name in columns}
             texts = (f"{row[n]:{'<' if n == 'loader' else '>'}{widths[n]}}" for n in columns)
             lines.append("  ".join(texts))
         failures = {(r["loader"], r["workers"]): r["error"] for r in self.runs if "error" in r}

@@ -22,9 +22,8 @@ from .schedule import Allowance, Task
 from .system import SharedFile
 
 EMPTY, QUEUED, RUNNING, DONE = range(4)
-STATE, TICKET, BATCH, PRIORITY, EARLY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(
-    11
-)  # per task
+# per task
+STATE, TICKET, BATCH, PRIORITY, EARLY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(11)
 PLACE, DEADLINE, ASLEEP = range(3)  # per worker
 ROOM, SLOTS, OLDEST, MOST_EARLY, WAITING, TURNS = range(6)  # for all
 

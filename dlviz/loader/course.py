@@ -61,11 +61,11 @@ class Course:
         self.announced_epoch, self.current = epoch, None
         if epoch != self.upcoming.epoch:
             self.upcoming = Progress(epoch)
-        nesting.set_epoch(_sampler(loader), epoch)
+        nesting.set_epoch(nesting.sampler_of(loader), epoch)
         datasets.set_epoch(loader.dataset, epoch)
 
     def begin(self, loader: UnorderedLoader[Any]) -> Pass:
-        sampler, progress = _sampler(loader), self.upcoming
+        sampler, progress = nesting.sampler_of(loader), self.upcoming
         if progress.reached and progress.sampler_epoch != nesting.epoch_of(sampler):
             progress = Progress(progress.epoch + 1)  # since the load, the sampler was moved on
         self._note_sampler(sampler, progress)
@@ -100,7 +100,7 @@ class Course:
     # Saved state
 
     def state(self, loader: UnorderedLoader[Any]) -> State:
-        sampler, progress = _sampler(loader), self.current
+        sampler, progress = nesting.sampler_of(loader), self.current
         if progress is None:
             progress = copy.copy(self.upcoming)
             if not progress.reached:
@@ -116,7 +116,7 @@ class Course:
         )
 
     def restore(self, loader: UnorderedLoader[Any], state: State) -> None:
-        sampler, progress = _sampler(loader), state.progress
+        sampler, progress = nesting.sampler_of(loader), state.progress
         rank, generator = nesting.rank_and_world(sampler)[0], nesting.generator_of(sampler)
         state.check_fits(_shape(loader), rank)
         self.seed, self.saved_on_rank = state.seed, state.rank
@@ -192,15 +192,11 @@ class Course:
             )
 
 
-def _sampler(loader: UnorderedLoader[Any]) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
 def _shape(loader: UnorderedLoader[Any]) -> Shape:
     try:
         length = len(loader.dataset)  # type: ignore[arg-type]
     except TypeError:
         length = None
     size = getattr(loader.batch_sampler, "batch_size", None)
-    world_size = nesting.rank_and_world(_sampler(loader))[1]
+    world_size = nesting.rank_and_world(nesting.sampler_of(loader))[1]
     return Shape(length, size if type(size) is int else None, loader.drop_last, world_size)

@@ -11,6 +11,11 @@ from torch.utils.data import DistributedSampler
 from .ranks import find_rank
 
 
+def sampler_of(loader: Any) -> Any:
+    """Return what a loader iterates: its batch sampler, if it has one."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def layers(sampler: Any) -> Iterator[Any]:
     """Yield a sampler or batch sampler, and then those inside it."""
     seen: list[Any] = []

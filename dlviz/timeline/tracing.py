@@ -191,7 +191,7 @@ class _Watched:
 def _settings(loader: Any) -> Settings:
     stream = isinstance(loader.dataset, IterableDataset)
     ours = isinstance(loader, UnorderedLoader) and not stream
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = nesting.sampler_of(loader)
     size = 1 if loader.batch_sampler is None else getattr(sampler, "batch_size", None)
     return Settings(
         loader="dlviz" if ours else "torch",
