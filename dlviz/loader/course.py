@@ -11,6 +11,8 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import default_collate
+
 from ..samplers import nesting
 from ..samplers.randomness import mix
 from . import datasets, order, pinning, schedule, system
@@ -162,13 +164,20 @@ class Course:
                 setup, loader.multiprocessing_context, this.seeds.offset >> 1, most_tasks, budget
             )
             self._pool_settings: tuple[Any, ...] = settings
+        split = loader.split_batches
+        split = loader.collate_fn is default_collate if split is None else split
         plan = schedule.Schedule(
-            workers, window, pool.heap.budget, loader.in_order, self.history, fetcher.divisible
+            workers,
+            window,
+            pool.heap.budget,
+            loader.in_order,
+            self.history,
+            split and fetcher.divisible,
         )
         return Run(this.order, plan, pool, job, pin, loader.timeout, observe, self._warn_of_spill)
 
     def keep(self, pool: Pool) -> None:
-        if self.idle_pool is None and pool.close.alive:
+        if self.idle_pool is None and pool.is_open:
             self.idle_pool = pool
         else:
             pool.close()

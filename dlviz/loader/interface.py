@@ -33,6 +33,8 @@ class UnorderedLoader(DataLoader[T_co]):
             worker. By default it is set from the machine's memory and /dev/shm, up to 1 GiB.
         sample_timeout: Seconds after which a sample counts as failed, and its worker is replaced.
         on_error: "raise", or "skip" to leave a failed sample out and list it in `skipped`.
+        split_batches: Whether one batch's samples may load in several workers. By default they
+            may only under `default_collate`, since another `collate_fn` could tell the difference.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class UnorderedLoader(DataLoader[T_co]):
         prefetch_bytes: int | None = None,
         sample_timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        split_batches: bool | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -85,6 +88,7 @@ class UnorderedLoader(DataLoader[T_co]):
         _check_positive("sample_timeout", sample_timeout, "a number of seconds, such as 60")
         self.prefetch_bytes = None if prefetch_bytes is None else math.ceil(prefetch_bytes)
         self.sample_timeout, self.on_error = sample_timeout, on_error
+        self.split_batches = split_batches
         self._check_options()
         # A stream is seeded by torch's iterator, which should find the generator untouched.
         seed = (
@@ -101,6 +105,10 @@ class UnorderedLoader(DataLoader[T_co]):
     def _check_options(self) -> None:
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", but is {self.on_error!r}.')
+        if self.split_batches not in (None, True, False):
+            raise ValueError(
+                f"split_batches must be True, False or None, but is {self.split_batches!r}."
+            )
         for name in "timeout", "sample_timeout":
             if getattr(self, name) and not self.num_workers:
                 raise ValueError(

@@ -76,6 +76,10 @@ class Pool:
         )
 
     @property
+    def is_open(self) -> bool:
+        return self.close.alive
+
+    @property
     def is_starting(self) -> bool:
         return not all(each.ready for each in self._workers.values())
 

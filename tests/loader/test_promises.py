@@ -223,7 +223,11 @@ def test_known_slow_samples_start_early_through_a_subset_and_change_nothing():
 def test_a_sample_that_cannot_travel_is_loaded_again_with_its_batch():
     dataset = Items(40, lambda index: lambda: index)
     loader = UnorderedLoader(
-        dataset, 4, num_workers=2, collate_fn=lambda calls: [call() for call in calls]
+        dataset,
+        4,
+        num_workers=2,
+        collate_fn=lambda calls: [call() for call in calls],
+        split_batches=True,
     )
     loader._course.history.slow = {30: 1.0}
     assert sorted(index for batch in loader for index in batch) == list(range(40))
