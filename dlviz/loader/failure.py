@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from .shipping import reduce_if_shipped
-from .transport import dumps
+from .transport import dumps, loads
 
 
 class WorkerTraceback(Exception):
@@ -50,7 +49,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 def _arrive(packed: bytes, doing: str, trace: str) -> Failure:
     try:
-        error = pickle.loads(packed)
+        error = loads(packed)
     except Exception:  # its class exists only in the worker
         error = RuntimeError(trace.strip().splitlines()[-1])
     return Failure(error, doing, trace)
@@ -61,7 +60,7 @@ def _portable(error: BaseException) -> bytes:
     for candidate in error, _Bare(error):
         with contextlib.suppress(Exception):
             packed = dumps(candidate)
-            copy = pickle.loads(packed)
+            copy = loads(packed)
             if type(copy) is type(error) and (candidate is not error or str(copy) == str(error)):
                 return packed
     return dumps(RuntimeError(f"{type(error).__name__}, which cannot be pickled: {error}"))
@@ -86,7 +85,7 @@ class _Bare:
 
 def _or_repr(value: Any) -> Any:
     try:
-        pickle.loads(dumps(value))
+        loads(dumps(value))
     except Exception:
         return repr(value)
     return value

@@ -15,7 +15,6 @@ import contextlib
 import io
 import mmap
 import os
-import pickle
 import sys
 import weakref
 from typing import Any, NamedTuple
@@ -120,10 +119,10 @@ class Heap:
 
     def receive(self, message: Message) -> Any:
         if isinstance(message, bytes):
-            return pickle.loads(message)
+            return message
         data = self.copy(message).data
         self.free_region(message)
-        return pickle.loads(data)
+        return data
 
     def copy(self, region: Region) -> np.ndarray:
         if self.is_mapped(region):

@@ -7,7 +7,6 @@ import itertools
 import math
 import multiprocessing
 import os
-import pickle
 import signal
 import time
 import weakref
@@ -110,7 +109,7 @@ class Pool:
 
     def _collect(self, *, or_wait: bool) -> Iterator[Finished]:
         for ticket, report in self.board.collect(or_wait=or_wait):
-            result = self.heap.receive(report)
+            result = transport.loads(self.heap.receive(report))
             self._idle_deaths = 0
             regions = [] if isinstance(report, bytes) else [report]
             regions += result.value.regions if result.value else ()
@@ -160,7 +159,7 @@ class Pool:
             each.process.join(CHECK_SECONDS)
             return
         if message != worker.WAKE:
-            outcome = pickle.loads(message)
+            outcome = transport.loads(message)
             if isinstance(outcome, Failure):
                 raise outcome.explain(f"worker {id}")
             each.ready = True

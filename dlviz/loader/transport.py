@@ -9,13 +9,15 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from . import shipping
+from . import internals, shipping, tensors
 from .heap import Heap, Region
+from .tensors import is_dense
 
 LARGE = 128 * 1024  # bytes
 
@@ -29,59 +31,68 @@ class Parcel(NamedTuple):
         return len(self.body) + sum(region.size for region in self.regions)
 
     def open(self, buffers: Sequence[np.ndarray]) -> Any:
-        return pickle.loads(self.body, buffers=buffers)
+        return loads(self.body, buffers)
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(ForkingPickler):
+    """Pickles whatever `DataLoader` can send, and sets the dense tensors aside."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.tensors: list[torch.Tensor] = []
+
     def reducer_override(self, obj: Any) -> Any:
-        if is_dense(obj) and not vars(obj) and obj.numel():
-            return _reduce_tensor(obj)
-        if type(obj) is object and self.keep_identity:
-            raise pickle.PicklingError("a sentinel would lose its identity")
+        if isinstance(obj, torch.Tensor):
+            return self._reduce_tensor(obj)
+        if isinstance(obj, (torch.UntypedStorage, torch.TypedStorage)):
+            return internals.reduce_storage(obj)
+        if type(obj) is np.ndarray and not (
+            obj.flags.forc and obj.flags.writeable and obj.dtype.isnative
+        ):
+            return obj.__reduce_ex__(4)  # as under DataLoader, which delivers it as all three
         return shipping.reduce_if_shipped(obj)
 
-    keep_identity = False
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if type(tensor) is torch.Tensor and tensor.layout is not torch.strided and tensor.is_cpu:
+            return NotImplemented  # multiprocessing takes a sparse tensor apart
+        if not is_dense(tensor) or vars(tensor):
+            return internals.reduce_tensor(tensor)
+        if not tensor.numel():
+            return _empty, (tensor.shape, tensor.dtype, tensor.requires_grad)
+        self.tensors.append(tensor.resolve_conj().resolve_neg())
+        return _tensor, (len(self.tensors) - 1,)
 
 
-def dumps(
-    value: Any,
-    on_buffer: Callable[[pickle.PickleBuffer], bool] | None = None,
-    *,
-    keep_identity: bool = False,
-) -> bytes:
-    file = io.BytesIO()
-    pickler = _Pickler(file, 5, buffer_callback=on_buffer)
-    pickler.keep_identity = keep_identity
+def _empty(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
+
+
+def _tensor(number: int) -> torch.Tensor:
+    raise pickle.UnpicklingError("This pickle's tensors are stored apart: use transport.loads.")
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: dict[int, torch.Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.tensors.__getitem__ if found is _tensor else found
+
+
+def dumps(value: Any, on_buffer: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    """Pickle `value`. A buffer for which `on_buffer` returns False is left out."""
+    file, buffers = io.BytesIO(), []
+    pickler = _Pickler(file, 5, True, buffers.append)
     pickler.dump(value)
-    return file.getvalue()
+    parts = file.getvalue(), buffers, tensors.to_buffers(pickler.tensors)
+    return pickle.dumps(parts, 5, buffer_callback=on_buffer)
 
 
-def is_dense(obj: Any) -> bool:
-    """Say whether `obj` is a tensor that is nothing but bytes, a type and a shape."""
-    return (
-        type(obj) is torch.Tensor
-        and obj.layout is torch.strided
-        and obj.is_cpu
-        and not (obj.requires_grad or obj.is_quantized or obj.is_nested)
-    )
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
-    tensor = tensor.resolve_conj().resolve_neg()
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if span > 2 * tensor.numel():  # a thin slice of something large
-        tensor, span = tensor.contiguous(), tensor.numel()
-    data = tensor.as_strided((span,), (1,)).view(torch.uint8).numpy()
-    layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
-    return _rebuild_tensor, (pickle.PickleBuffer(data), *layout)  # type: ignore[arg-type]
-
-
-def _rebuild_tensor(
-    buffer: Any, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]
-) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, stride).detach()
+def loads(data: Any, buffers: Sequence[np.ndarray] = ()) -> Any:
+    structure, arrays, groups = pickle.loads(data, buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(structure), buffers=arrays)
+    unpickler.tensors = tensors.from_buffers(groups)
+    return unpickler.load()
 
 
 class Packer:
@@ -101,7 +112,7 @@ class Packer:
     def stack(self, tensors: list[torch.Tensor]) -> torch.Tensor | None:
         """Stack as `default_collate` does, straight into shared memory if that saves a copy."""
         first = tensors[0]
-        if not is_dense(first):
+        if not is_dense(first) or first.requires_grad:
             return None
         shape, nbytes = (len(tensors), *first.shape), len(tensors) * first.nbytes
         if (
@@ -118,7 +129,7 @@ class Packer:
             self._heap.free_region(region)
         return torch.stack(tensors, out=first.new_empty(shape))
 
-    def pack(self, value: Any, *, keep_identity: bool = False) -> Parcel:
+    def pack(self, value: Any) -> Parcel:
         regions = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -133,4 +144,4 @@ class Packer:
             regions.append(region)
             return False
 
-        return Parcel(dumps(value, stays_inside, keep_identity=keep_identity), regions)
+        return Parcel(dumps(value, stays_inside), regions)

@@ -8,7 +8,6 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -65,7 +64,7 @@ def main(
         return
     fetcher.status = board.workers[id].data
     with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send_bytes(pickle.dumps(time.perf_counter()))
+        pipe.send_bytes(transport.dumps(time.perf_counter()))
         _serve(id, fetcher, board, heap, pipe)
 
 
@@ -81,7 +80,7 @@ def _serve(id: int, fetcher: Fetcher, board: Board, heap: Heap, pipe: Connection
         packer.begin(ticket)
         doing = "unpickling"
         try:
-            job: Job = heap.receive(message)
+            job: Job = transport.loads(heap.receive(message))
             doing = "calling the dataset's set_epoch for"
             if job.epoch is not None and job.epoch != epoch:
                 datasets.set_epoch(fetcher.dataset, job.epoch)
@@ -108,7 +107,7 @@ def _load(job: Job, fetcher: Fetcher, heap: Heap, packer: transport.Packer) -> R
             ready |= part.open([heap.copy(region) for region in part.regions])
     result = fetcher.fetch(job, ready, lambda: setattr(packer, "collating", True))
     try:
-        result.value = packer.pack(result.value, keep_identity=bool(job.places))
+        result.value = packer.pack(result.value)
     except Exception:
         if not job.places:
             raise
