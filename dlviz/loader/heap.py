@@ -16,7 +16,9 @@ import io
 import mmap
 import os
 import sys
+import threading
 import weakref
+from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +29,11 @@ from .system import SharedFile
 FREE, LENT = 0, -1  # owners that are not tickets
 ALIGNMENT = 64
 SMALL = 1536  # bytes of a message that needs no region
-MOST_RETIRED = 8
+MOST_RETIRED = 16
+FIRST_MAP = 8 * system.MiB
 POPULATE_WRITE = 23  # Linux's madvise code, which the mmap module does not name
 
-# Maps of closed heaps that live on in tensors that the user keeps. Each holds a descriptor.
+# Maps that are no longer in use, but live on in tensors that the user keeps. Each holds a descriptor.
 _retired: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -56,9 +59,13 @@ class Heap:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.rows, self.budget, self.capacity, self.index, self.data, self.spill = state
         self.table = np.frombuffer(self.index.map_reserved(24 * self.rows), np.int64).reshape(3, -1)
-        self.memory: mmap.mmap = self.data.map(self.capacity)
+        self.memory: mmap.mmap = self.data.map(mmap.PAGESIZE)
         self.warm = 0  # this process has reserved and touched the pages below here
-        self.pid, self.closed = os.getpid(), False
+        self.pid = os.getpid()
+        self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        # For each forked child: a pipe that closes when it ends, and the buffers that it inherited
+        self._inherited: dict[Any, list[np.ndarray]] = {}
+        _open_heaps.add(self)
 
     def take(self, ticket: int, size: int) -> Region:
         """Return a new region: a mapped one if there is room."""
@@ -87,13 +94,21 @@ class Heap:
     def _warm_up(self, end: int) -> bool:
         if end > self.warm:
             end = min(-(-end // mmap.PAGESIZE) * mmap.PAGESIZE, self.capacity)
+            memory = self._mapped(end)
             if not self.data.reserve(self.warm, end):
                 return False
             if sys.platform == "linux":  # one call in place of a fault for every page
                 with contextlib.suppress(OSError):
-                    self.memory.madvise(POPULATE_WRITE, self.warm, end - self.warm)
+                    memory.madvise(POPULATE_WRITE, self.warm, end - self.warm)
             self.warm = end
         return True
+
+    def _mapped(self, end: int) -> mmap.mmap:
+        """Return a map that reaches `end`. An older, shorter one lasts while it has views."""
+        if end > len(self.memory):
+            _retired.add(self.memory)
+            self.memory, self.warm = self.data.map(min(2 * end + FIRST_MAP, self.capacity)), 0
+        return self.memory
 
     def is_mapped(self, region: Region) -> bool:
         return region.start + region.size <= self.capacity and region.start < self.capacity
@@ -103,12 +118,13 @@ class Heap:
         return np.count_nonzero(self.table[0]) > self.rows // 2
 
     def view(self, region: Region) -> np.ndarray:
-        return np.frombuffer(self.memory, np.uint8, region.size, region.start)
+        memory = self._mapped(region.start + region.size)
+        return np.frombuffer(memory, np.uint8, region.size, region.start)
 
     def put(self, ticket: int, data: bytes | memoryview) -> Region:
         region = self.take(ticket, len(data))
         if self.is_mapped(region):
-            self.memory[region.start : region.start + region.size] = data
+            self.view(region).data[:] = data
         else:
             with self._spill_at(region) as file:
                 file.write(data)
@@ -143,6 +159,8 @@ class Heap:
         """Give regions to the user: lent while the user keeps few, and as copies after that."""
         if not regions:
             return []
+        for pipe in connection.wait(list(self._inherited), 0) if self._inherited else ():
+            self._inherited.pop(pipe)
         owners, starts, ends = self.table
         lent = owners == LENT
         fair = min(max(self.budget // 2, 2 * sum(r.size for r in regions)), self.capacity // 2)
@@ -155,7 +173,7 @@ class Heap:
 
     def _lend(self, region: Region) -> np.ndarray:
         # The finalizer sits on the buffer that owns the storage: views outlive their tensor.
-        buffer = self.view(region)
+        buffer = self._lent[region.row] = self.view(region)
         weakref.finalize(buffer, self._take_back, region).atexit = False
         self.table[0, region.row] = LENT
         return buffer
@@ -163,8 +181,6 @@ class Heap:
     def _take_back(self, region: Region) -> None:
         if os.getpid() == self.pid:  # a forked child holds copies of the user's tensors
             self.free_region(region)
-            if self.closed:
-                self._give_back_pages()
 
     def free_region(self, region: Region) -> None:
         self.table[0, region.row] = FREE
@@ -175,9 +191,10 @@ class Heap:
 
     def close(self) -> None:
         """Give everything back to the system, except what the user still keeps."""
-        self.closed = True
+        _open_heaps.discard(self)
         self.table = self.table.copy()
         self._give_back_pages()
+        self._inherited.clear()
         _retired.add(self.memory)
         with contextlib.suppress(BufferError):
             self.memory.close()
@@ -186,14 +203,38 @@ class Heap:
             file.close()
 
     def _give_back_pages(self) -> None:
-        if not hasattr(mmap, "MADV_REMOVE") or self.memory.closed:
+        if not hasattr(mmap, "MADV_REMOVE"):
             return
+        memory = self.data.map(os.fstat(self.data.file.fileno()).st_size)
         owners, starts, ends = self.table
         lent, page = owners == LENT, mmap.PAGESIZE
         for start, end in zip(
-            [0, *sorted(ends[lent])], [*sorted(starts[lent]), self.capacity], strict=True
+            [0, *sorted(ends[lent])], [*sorted(starts[lent]), len(memory)], strict=True
         ):
             start, end = -(-start // page) * page, end // page * page
             if start < end:
                 with contextlib.suppress(OSError):
-                    self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
+                    memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+_open_heaps: weakref.WeakSet[Heap] = weakref.WeakSet()
+_child_ends: dict[tuple[int, int], list[Any]] = {}  # by the process and thread that is forking
+
+
+def _before_fork() -> None:
+    """A child sees the same memory, so keep what is lent from being reused until it ends."""
+    ends = _child_ends[os.getpid(), threading.get_ident()] = []
+    for heap in list(_open_heaps):
+        if heap.pid == os.getpid() and (buffers := list(heap._lent.values())):
+            ours, theirs = connection.Pipe(duplex=False)
+            heap._inherited[ours] = buffers
+            ends.append(theirs)
+
+
+def _after_fork() -> None:
+    for end in _child_ends.pop((os.getpid(), threading.get_ident())):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)

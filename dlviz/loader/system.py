@@ -45,8 +45,9 @@ class SharedFile:
 
     def map(self, size: int) -> mmap.mmap:
         """Map the first `size` bytes. They take no memory until they are used."""
-        if os.fstat(self.file.fileno()).st_size < size:
-            self.file.truncate(size)
+        with self.locked():  # or two processes could each grow it, and the second shrink it
+            if os.fstat(self.file.fileno()).st_size < size:
+                self.file.truncate(size)
         return mmap.mmap(self.file.fileno(), size)
 
     def map_reserved(self, size: int) -> mmap.mmap:
