@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -48,114 +48,120 @@ class BatchIndexed(Dataset[Any]):
             raise TypeError(f"transform must be a function of a batch, but is {transform!r}.")
         self.dataset, self.index_type = dataset, index_type
         self.sort, self.transform = sort, transform
-        self._row_lists: dict[rows.Path, bool] = {}
-        self._is_checked = False
+        self._outlines: dict[int, dict[int, rows.Outline]] = {}  # by dataset id and batch size
+        self._checked: set[int] = set()  # batch sizes
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitems__(self, indices: Any) -> Carrier:
-        return Carrier(self._batch(_plain(indices)))
+        return Carrier(self._batch(indices))
 
     def __getitem__(self, index: Any) -> Any:
         """Return one sample, or a batch for several indices."""
         if isinstance(index, slice):
             index = range(len(self))[index]
         if isinstance(index, (list, range)) or getattr(index, "ndim", 0) > 0:
-            return self._batch(_plain(index))
-        keys = _plain([index])
-        return rows.arrange([self._batch(keys)], [1], 0, self._asker(self._batch, keys))
+            return self._batch(index)
+        other = self._other_size(self, self._batch, [index])
+        return rows.arrange([self._batch([index])], [1], [other], 0)
 
-    def _batch(self, keys: list[Any]) -> Any:
-        if not keys:
+    def _batch(self, indices: Any) -> Any:
+        if not (keys := batch_keys(indices, self.dataset)):
             raise ValueError("The batch sampler yielded an empty batch. Leave those out.")
-        if self.sort or _is_wrapper(self.dataset):
-            batch = self._in_parts(keys)
-        else:
-            batch = self._read(self.dataset, keys)
+        in_parts = self.sort or _is_wrapper(self.dataset)
+        batch = self._in_parts(keys) if in_parts else self._read(self.dataset, keys)
         return batch if self.transform is None else rows.with_tensors(self.transform(batch))
 
     def _in_parts(self, keys: list[Any]) -> Any:
         parts: list[Any] = []
-        counts: list[int] = []
-        order = np.empty(len(keys), int)
-        for dataset, wanted, places in _split(self.dataset, np.array(keys), np.arange(len(keys))):
-            read, back = (
-                np.unique(wanted, return_inverse=True)
-                if self.sort
-                else (wanted, np.arange(len(wanted)))
+        sizes: list[int] = []
+        others, order = [], np.arange(len(keys))
+        for dataset, wanted, places in _split(self.dataset, np.array(keys), order.copy()):
+            unique, back = (
+                _sorted(wanted, dataset) if self.sort else (wanted, np.arange(len(wanted)))
             )
-            if not parts:
-                holds_rows = self._asker(functools.partial(self._read, dataset), read.tolist())
-            order[places] = sum(counts) + back
-            parts.append(self._read(dataset, read.tolist()))
-            counts.append(len(read))
-        if counts == [len(keys)] and (order == np.arange(len(keys))).all():
-            return parts[0]
-        return rows.arrange(parts, counts, order, holds_rows)
+            own, read = unique.tolist(), functools.partial(self._read, dataset)
+            if len(own) == len(keys) and (back == order).all():
+                return read(own)
+            if len(own) == 1:  # other rows are read first, in case they share a buffer
+                self._other_size(dataset, read, own)
+            order[places] = sum(sizes) + back
+            parts.append(part := read(own))
+            sizes.append(size := len(own))
+            shape = getattr(part, "shape", ())  # an array on its own is rows, and no constant
+            is_rows = shape[:1] == (size,) and not (self.sort and size in shape[1:])
+            others.append(
+                (size, rows.outline(part)) if is_rows else self._other_size(dataset, read, own)
+            )
+        return rows.arrange(parts, sizes, others, order)
 
-    def _asker(
-        self, read: Callable[[list[Any]], Any], keys: list[Any]
-    ) -> Callable[[rows.Path], bool]:
-        """Tell a list of rows from one of fields, once: only rows change with the batch's size."""
-
-        def holds_rows(path: rows.Path) -> bool:
-            if path not in self._row_lists:
-                others = keys[:1] if len(keys) > 1 else [0, 1]
-                found = read(others)
-                for name in path:
-                    found = (rows.fields_of(found) or {})[name]
-                self._row_lists[path] = len(found) == len(others)
-            return self._row_lists[path]
-
-        return holds_rows
+    def _other_size(self, dataset: Any, read: Callable[[Any], Any], keys: list[Any]) -> rows.Sized:
+        """Find what `dataset` returns for another number of keys, and remember it."""
+        known = self._outlines.setdefault(id(dataset), {})
+        pair = [0, 1] if self.sort and operator.length_hint(dataset, 2) > 1 else keys * 2
+        # An HDF5 dataset of one row refuses any pair, but takes an empty list.
+        for others in [keys[: (len(keys) + 1) // 2]] if len(keys) > 1 else [pair, []]:
+            if not known.keys() - {len(keys)} and (batch := _try(read, others)) is not None:
+                known[len(others)] = rows.outline(batch)
+        size = max(known.keys() - {len(keys)}, default=0)
+        return size, known.get(size, {})
 
     def _read(self, dataset: Any, keys: list[Any]) -> Any:
-        source = getattr(dataset, "iloc", dataset)  # a pandas frame's own [] picks columns
+        get = getattr(dataset, "iloc", dataset).__getitem__  # a pandas frame's own [] picks columns
         try:
-            batch = source[self._typed(keys)]
+            batch = get(self._typed(keys))
         except Exception as error:
-            if advice := self._advice(source, keys):
-                raise TypeError(advice) from error
+            # Find out whether it failed for the form of its indices, and not for a bad row.
+            ordered = sorted(set(keys))
+            if ordered != keys and _try(get, self._typed(ordered)) is not None:
+                raise TypeError(
+                    f"{type(dataset).__name__} takes only sorted, distinct indices. Pass sort=True "
+                    "to BatchIndexed."
+                ) from error
+            one_works = all(_try(get, key) is not None for key in ordered[:2])
+            if one_works and _try(get, self._typed(ordered[:2])) is None:
+                raise self._must_accept(dataset) from error
             raise
-        if not self._is_checked and len(keys) > 1:
-            # A dataset that makes its samples up may ignore the indices, and return just one.
-            has_rows = rows.has_rows(batch, len(keys))
-            if not has_rows and _outline(batch) == _outline(_try(source, keys[0])):
-                raise TypeError(self._must_accept(dataset))
-            self._is_checked = True
+        # A dataset may ignore the indices and make up one sample. One batch size can hide that.
+        if len(self._checked) < 2 and len(keys) not in {1, *self._checked}:
+            found = rows.outline(batch)
+            lengths = [shape[:1] for kind, shape in found.values() if kind is not tuple]
+            if (len(keys),) not in lengths and found == rows.outline(_try(get, keys[0])):
+                raise self._must_accept(dataset)
+            self._checked.add(len(keys))
         return rows.with_tensors(batch)
 
     def _typed(self, keys: list[Any]) -> Any:
         if self.index_type == "list":
             return keys
-        return np.array(keys) if self.index_type == "numpy" else torch.from_numpy(np.array(keys))
+        array = np.array(keys, None if keys else int)
+        return array if self.index_type == "numpy" else torch.from_numpy(array)
 
-    def _advice(self, source: Any, keys: list[Any]) -> str:
-        """Find out whether a read failed for the form of its indices, and not for a bad row."""
-        ordered = sorted(set(keys))
-        if ordered != keys and _try(source, self._typed(ordered)) is not None:
-            return (
-                f"{type(source).__name__} takes only sorted, distinct indices. Pass sort=True to "
-                "BatchIndexed."
-            )
-        few = ordered[:2]
-        if all(_try(source, key) is not None for key in few):
-            return self._must_accept(source) if _try(source, self._typed(few)) is None else ""
-        return ""
-
-    def _must_accept(self, dataset: Any) -> str:
-        return (
+    def _must_accept(self, dataset: Any) -> TypeError:
+        return TypeError(
             f"{type(dataset).__name__}.__getitem__ must accept {INDEX_TYPES[self.index_type]} of "
             "indices and return all their rows, as `self.x[indices], self.y[indices]` does for "
             "tensors. If it can load only one sample at a time, leave BatchIndexed out."
         )
 
 
+def batch_keys(indices: Any, dataset: Any) -> list[Any]:
+    """Return a batch's indices as plain values. A mask gives the places where it is true."""
+    if getattr(indices, "shape", ())[1:] == (1,):  # the column that `mask.nonzero()` gives
+        indices = indices[:, 0]
+    keys = _plain(indices)
+    if not keys or not all(isinstance(key, bool) for key in keys):
+        return keys
+    if len(keys) != (length := operator.length_hint(dataset, len(keys))):
+        raise IndexError(f"A mask needs a value for each of {length} rows, but has {len(keys)}.")
+    return np.flatnonzero(keys).tolist()
+
+
 def _plain(indices: Any) -> list[Any]:
     keys = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-    if keys and type(keys[0]) is not int and hasattr(keys[0], "__index__"):
-        return list(map(operator.index, keys))
+    if keys and type(keys[0]) is not int:
+        return [key.item() if getattr(key, "shape", None) in ((), (1,)) else key for key in keys]
     return keys
 
 
@@ -169,27 +175,43 @@ def _split(dataset: Any, keys: np.ndarray, places: np.ndarray) -> Iterator[tuple
         yield dataset, keys, places
     elif isinstance(dataset, Subset):
         inner = np.array(_plain([dataset.indices[key] for key in keys.tolist()]))
+        if inner.dtype == bool:
+            raise TypeError("A Subset takes indices, not a mask. Pass np.flatnonzero(mask).")
         yield from _split(dataset.dataset, inner, places)
     else:
-        if len(bad := keys[(keys >= len(dataset)) | (keys < -len(dataset))]):
-            raise IndexError(
-                f"Index {bad[0]} is outside a ConcatDataset of {len(dataset)} samples."
-            )
-        keys, starts = keys % len(dataset), [0, *dataset.cumulative_sizes]
+        keys, starts = _from_start(keys, dataset), [0, *dataset.cumulative_sizes]
         owners = np.searchsorted(starts, keys, "right") - 1
         for owner in np.unique(owners):
             mine = owners == owner
             yield from _split(dataset.datasets[owner], keys[mine] - starts[owner], places[mine])
 
 
-def _try(source: Any, index: Any) -> Any:
-    with contextlib.suppress(Exception):
-        return source[index]
-    return None
+def _sorted(keys: np.ndarray, dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct keys in order, and the place of each key among them."""
+    keys = _from_start(keys, dataset) if keys.dtype.kind == "i" and keys.min() < 0 else keys
+    unique, back = np.unique(keys, return_inverse=True, axis=0 if keys.ndim > 1 else None)
+    return unique, back.ravel()
 
 
-def _outline(batch: Any) -> Any:
-    fields = rows.fields_of(batch)
-    if fields is None:
-        return type(batch), getattr(batch, "shape", None)
-    return list(map(_outline, fields.values()))
+def _from_start(keys: np.ndarray, dataset: Any) -> np.ndarray:
+    """Replace negative indices, if the dataset has a length to count back from."""
+    if (length := operator.length_hint(dataset, -1)) < 0:
+        return keys
+    if len(bad := keys[(keys >= length) | (keys < -length)]):
+        raise IndexError(
+            f"Index {bad[0]} is outside a {type(dataset).__name__} of {length} samples."
+        )
+    return keys % length
+
+
+def _try(read: Callable[[Any], Any], index: Any) -> Any:
+    """Make a read that nobody asked for: None if it fails, and no global generator moves."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        return read(index)
+    except Exception:
+        return None
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
