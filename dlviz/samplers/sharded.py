@@ -8,6 +8,7 @@ rank 2        c     f          c f b           c f         c f
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import warnings
@@ -40,10 +41,10 @@ class Sharded(DistributedSampler[Any]):
         self.drop_last, self.pad = drop_last, pad
         self.epoch = self.start = self._passes = 0
         self._warned = False
-        self._given = rank, num_replicas
-        # Lightning starts its other ranks after the script has built its samplers.
-        if self._given != (None, None) or None not in find_rank():
-            self._given = self._find_place()
+        # The rest is looked up at each use: Lightning starts its ranks after samplers are built.
+        self._given, self._first_found = (rank, num_replicas), find_rank()
+        if self._given != (None, None) or None not in self._first_found:
+            self._find_place()  # to refuse bad values early
 
     def _size(self) -> int:
         raise NotImplementedError
@@ -57,7 +58,8 @@ class Sharded(DistributedSampler[Any]):
     def _find_place(self) -> tuple[int, int]:
         rank, world_size = self._given
         if rank is None or world_size is None:
-            found_rank, found_size = find_rank()
+            found = find_rank()  # finds nothing once the process group has been destroyed
+            found_rank, found_size = self._first_found if found == (None, None) else found
             world_size = (found_size or 1) if world_size is None else world_size
             rank = (0 if world_size == 1 and found_size else found_rank) if rank is None else rank
         world_size = whole_number("num_replicas", world_size, least=1)
@@ -132,8 +134,10 @@ class Sharded(DistributedSampler[Any]):
             )
 
     def __repr__(self) -> str:
-        rank, world_size = self._given
-        where = "" if rank is None else f", rank {rank} of {world_size}"
+        where = ""
+        with contextlib.suppress(ValueError):
+            if self._given != (None, None) or self.num_replicas > 1:
+                where = f", rank {self.rank} of {self.num_replicas}"
         return f"<{type(self).__name__}: {self._size():,} items, epoch {self.epoch}{where}>"
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
 
 from dlviz import DistributedSamplerWrapper, DistributedSubsetSampler, DistributedWeightedSampler
@@ -211,3 +212,21 @@ def test_the_rank_comes_from_the_environment(monkeypatch):
         list(DistributedSubsetSampler(range(4)))
     monkeypatch.setenv("RANK", "1")
     assert list(DistributedSubsetSampler(range(4), shuffle=False)) == list(built_earlier) == [1, 3]
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("given", [{}, {"num_replicas": 2}])
+def test_a_later_process_group_wins_over_a_preset_environment(monkeypatch, kind, given):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    sampler, fixed = MAKERS[kind](8, **given), MAKERS[kind](8, num_replicas=4, rank=3)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        assert list(sampler) == list(MAKERS[kind](8, num_replicas=2, rank=1))
+        assert "rank 1 of 2" in repr(sampler) and "rank 3 of 4" in repr(fixed)
+        built_inside = MAKERS[kind](8)
+    finally:
+        torch.distributed.destroy_process_group()
+    monkeypatch.delenv("RANK")
+    monkeypatch.delenv("WORLD_SIZE")
+    assert (built_inside.rank, built_inside.num_replicas) == (1, 2)
