@@ -32,6 +32,11 @@ class Progress:
         return bool(self.reached or self.sampler_start)
 
     @property
+    def loop_epoch(self) -> int:
+        """The epoch as the training loop numbers it, which may have told only the sampler."""
+        return self.sampler_epoch or self.epoch
+
+    @property
     def delivered(self) -> int:
         return self.reached - len(self.missing)
 
@@ -102,13 +107,12 @@ class State:
             )
         try:
             _number(saved, "version", least=1)
-            shape = _read_shape(_entry(saved, "shape", Mapping))
             return cls(
                 seed=_number(saved, "seed", least=None),
-                rank=_number(saved, "rank", below=shape.world_size),
+                rank=_number(saved, "rank"),
                 in_order=_entry(saved, "in_order", bool),
                 announced_epoch=_optional(saved, "announced_epoch"),
-                shape=shape,
+                shape=_read_shape(_entry(saved, "shape", Mapping)),
                 progress=_read_progress(_entry(saved, "progress", Mapping)),
             )
         except KeyError as error:
@@ -125,6 +129,8 @@ class State:
                     f"is {getattr(shape, name)}. Build the loader as before, or start afresh with "
                     "set_epoch in place of load_state_dict."
                 )
+        if self.rank != rank and self.rank >= self.shape.world_size:
+            raise ValueError(f"The state's rank must be below its world_size, but is {self.rank}.")
         if midway and rank != self.rank and not self.in_order:
             raise ValueError(
                 f"This state was saved mid-epoch on rank {self.rank}, and rank {rank} had other "

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from .ranks import find_rank
+from .sharded import Sharded
 
 
 def sampler_of(loader: Any) -> Any:
@@ -37,6 +38,10 @@ def epoch_of(sampler: Any) -> int | None:
         getattr(each, "epoch", None) for each in layers(sampler) if hasattr(each, "set_epoch")
     )
     return next((epoch for epoch in epochs if type(epoch) is int), None)
+
+
+def sharded_in(sampler: Any) -> Sharded | None:
+    return next((each for each in layers(sampler) if isinstance(each, Sharded)), None)
 
 
 def generator_of(sampler: Any) -> torch.Generator | None:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from .frameworks import check_sampler
 from .randomness import mix
 from .ranks import find_rank
 
@@ -33,6 +34,8 @@ class Sharded(DistributedSampler[Any]):
     """
 
     shuffle = True
+    has_epoch = False  # whether set_epoch has been called
+    unused_start = 0  # `start`, until a pass begins
 
     def __init__(
         self, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool, pad: bool
@@ -92,14 +95,22 @@ class Sharded(DistributedSampler[Any]):
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Choose the epoch's order, and skip the `start` items that the ranks have used in all."""
-        self.epoch, self.start, self._passes = whole_number("epoch", epoch), 0, 0
+        if self.unused_start and not start and self.total_size:
+            warnings.warn(
+                f"set_epoch({epoch}) discards start={self.start} of epoch {self.epoch}, which has "
+                "not been used. Lightning, Fabric and accelerate call set_epoch themselves: under "
+                "them, resume with UnorderedLoader's state_dict.",
+                stacklevel=2,
+            )
+        self.epoch, self.has_epoch = whole_number("epoch", epoch), True
+        self.start = self.unused_start = self._passes = 0
         self._epoch_changed()
         if whole_number("start", start) and start >= self._size() + self.num_replicas:
             raise ValueError(
                 f"start={start} is beyond the epoch's {self._size()} items. Count only the items "
                 "that were used in this epoch, by all ranks together."
             )
-        self.start = int(start)
+        self.start = self.unused_start = int(start)
 
     def _epoch_changed(self) -> None:
         pass
@@ -111,6 +122,8 @@ class Sharded(DistributedSampler[Any]):
         return len(self._positions())
 
     def __iter__(self) -> Iterator[Any]:
+        check_sampler(type(self).__name__, self.num_replicas, has_epoch=self.has_epoch)
+        self.unused_start = 0
         return itertools.chain.from_iterable(self._chunks())
 
     def _chunks(self) -> Iterator[list[Any]]:

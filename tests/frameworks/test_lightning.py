@@ -8,7 +8,7 @@ pytest.importorskip("lightning")
 pytestmark = pytest.mark.xdist_group("lightning")
 
 SCRIPT = """
-    import json, multiprocessing, lightning as L, torch
+    import json, multiprocessing, warnings, lightning as L, torch
     from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
     from dlviz import *
 
@@ -76,6 +76,31 @@ SCRIPT = """
     loader = UnorderedLoader(data, 2, sampler=DistributedSubsetSampler(chosen), num_workers=1)
     loader = fabric.setup_dataloaders(loader)
     found["fabric"] = [[[x.tolist() for x in batch] for batch in loader] for _ in range(2)]
+
+    def under_fabric(path=None):
+        loader, seen = resumable(), []
+        batches, state = fabric.setup_dataloaders(loader), {"loader": loader, "step": 0}
+        if path:
+            fabric.load(path, state)
+        for _ in range(state["step"] // len(loader), 4):
+            for batch in batches:
+                seen.append([x.tolist() for x in batch])
+                state["step"] += 1
+                fabric.save(f"fabric{state['step']}.ckpt", state)
+        return seen
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(discards|set back|same order|rebuilt)")
+        found["fabric whole"] = under_fabric()
+        for step in 2, 5, 7, 10, 12:  # later ones are from a run that was itself resumed
+            found[f"fabric from {step}"] = under_fabric(f"fabric{step}.ckpt")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        early, late = (UnorderedLoader(data, 2, shuffle=True) for _ in range(2))
+        early.load_state_dict(early.state_dict())
+        fabric.setup_dataloaders(early, late)
+        late.state_dict()
+    found["rebuilt"] = sum("rebuilt copy" in str(each.message) for each in caught)
     with open(f"{fabric.global_rank}.json", "w") as file:
         json.dump(found, file)
     fabric.barrier()
@@ -85,7 +110,8 @@ SCRIPT = """
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lightning")
-    python(write_script(folder, SCRIPT), cwd=folder)
+    preset = {"RANK": "0", "WORLD_SIZE": "1"}  # as Kubeflow sets them for each pod
+    python(write_script(folder, SCRIPT), cwd=folder, **preset)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -115,6 +141,16 @@ def test_a_checkpoint_resumes_exactly_on_every_rank(ranks, step):
     for found in ranks:
         whole = [batch for epoch in found["whole"] for batch in epoch]
         assert [batch for epoch in found[f"from {step}"] for batch in epoch] == whole[step:]
+
+
+@pytest.mark.parametrize("step", [2, 5, 7, 10, 12])
+def test_fabric_resumes_exactly_although_it_counts_epochs_from_0(ranks, step):
+    for found in ranks:
+        assert found[f"fabric from {step}"] == found["fabric whole"][step:] != []
+
+
+def test_the_state_of_a_loader_that_fabric_has_replaced_warns(ranks):
+    assert [found["rebuilt"] for found in ranks] == [2, 2]
 
 
 def test_a_traced_loader_records_also_when_lightning_rebuilds_it(ranks):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
-from dlviz import DistributedSubsetSampler, UnorderedLoader
+from dlviz import DistributedSamplerWrapper, DistributedSubsetSampler, UnorderedLoader
 from tests.helpers import FIXTURES, PATIENCE, Items, draws, lists, python, seeded
 
 SAMPLERS = {
@@ -94,8 +94,132 @@ def midway(rank=0, **options):
 def test_another_epoch_discards_the_state():
     loader, _ = midway()
     loader.load_state_dict(loader.state_dict())
-    loader.set_epoch(4)
+    with pytest.warns(UserWarning, match=r"set_epoch\(4\) discards.*start at epoch 0"):
+        loader.set_epoch(4)
     assert len(list(loader)) == 3
+
+
+def saved_in_epoch_3(start=0, taken=1, make=DistributedSubsetSampler):
+    """Return a new loader that has loaded a state, and the batches that were left."""
+    loader, resumed = (
+        UnorderedLoader(Items(20, draws), 2, sampler=make(range(20))) for _ in range(2)
+    )
+    loader.sampler.set_epoch(3, start)
+    batches = iter(loader)
+    list(itertools.islice(batches, taken))
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    return resumed, lists(batches)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [DistributedSubsetSampler, DistributedSamplerWrapper])
+@pytest.mark.parametrize("taken", [0, 1])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda loader: None,
+        lambda loader: loader.set_epoch(3),
+        lambda loader: loader.sampler.set_epoch(3),
+        lambda loader: loader.sampler.set_epoch(3, start=4),
+        lambda loader: loader.load_state_dict(loader.state_dict()),
+    ],
+)
+def test_an_epoch_that_began_at_a_start_resumes(make, taken, then):
+    resumed, rest = saved_in_epoch_3(4, taken, make)
+    then(resumed)
+    assert lists(resumed) == rest and len(rest) == 8 - taken
+    resumed.load_state_dict(resumed.state_dict())
+    resumed.set_epoch(4)
+    assert len(list(resumed)) == 10
+
+
+def test_a_sampler_that_is_set_back_still_finishes_the_saved_epoch():
+    resumed, rest = saved_in_epoch_3()
+    resumed.sampler.set_epoch(0)
+    with pytest.warns(UserWarning, match="Start your loop at epoch 3"):
+        assert lists(resumed) == rest
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda loader: loader.set_epoch(0),
+        lambda loader: loader.sampler.set_epoch(4),
+        lambda loader: next(iter(loader)),
+        lambda loader: (next(iter(loader)), loader.set_epoch(3)),
+    ],
+)
+def test_a_loaded_state_is_not_dropped_in_silence(drop):
+    resumed, _ = saved_in_epoch_3()
+    with pytest.warns(UserWarning, match="discards the loaded state") as caught:
+        drop(resumed)
+        assert len(list(resumed)) == 10
+    assert [each.filename for each in caught] == [__file__]
+
+
+class Growing(Items):
+    def set_epoch(self, epoch):
+        self.length = 10 + 4 * epoch
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_dataset_whose_length_follows_the_epoch_resumes(by_hand):
+    loader, resumed = (UnorderedLoader(Growing(10, draws), 2, shuffle=True) for _ in range(2))
+    (loader.dataset if by_hand else loader).set_epoch(2)
+    batches = iter(loader)
+    list(itertools.islice(batches, 6))
+    resumed.load_state_dict(loader.state_dict())
+    if by_hand:
+        with pytest.raises(ValueError, match="dataset length 18"):
+            next(iter(resumed))
+        resumed.dataset.set_epoch(2)
+    assert lists(resumed) == lists(batches) != []
+
+
+BAD_FIELDS = {
+    "version": [0, True, "1"],
+    "seed": [None, 0.5],
+    "rank": [-1, 1],
+    "in_order": [None, "no"],
+    "announced_epoch": [-1, "2"],
+    "shape": [None, []],
+    "shape.dataset_length": [-1, "12"],
+    "shape.batch_size": [2.5],
+    "shape.drop_last": ["no"],
+    "shape.world_size": [0, None],
+    "progress": [3],
+    "progress.epoch": [None, -1, True],
+    "progress.reached": [-1, "3", 1.0, 7],
+    "progress.missing": [None, "0", [-1], [2], [0, 0], [None]],
+    "progress.checksum": [-1, 2**32, None],
+    "progress.sampler_epoch": ["1"],
+    "progress.sampler_start": [-1, None],
+    "progress.generator": [[1], torch.zeros(3), torch.zeros(3, dtype=torch.uint8)],
+}
+
+
+@pytest.mark.parametrize("field", BAD_FIELDS)
+def test_a_bad_field_is_named_on_loading(field):
+    loader = UnorderedLoader(Items(12), 2, shuffle=True, generator=seeded())
+    list(itertools.islice(loader, 2))
+    section, _, key = field.rpartition(".")
+    for value in BAD_FIELDS[field]:
+        state = loader.state_dict()
+        state.get(section, state)[key] = value
+        with pytest.raises(ValueError, match=key):
+            loader.load_state_dict(state)
+
+
+def test_a_refused_state_leaves_the_epochs_as_they_were():
+    loader, other = (
+        UnorderedLoader(Growing(10), size, sampler=DistributedSubsetSampler(range(10)))
+        for size in (2, 5)
+    )
+    loader.set_epoch(2)
+    with pytest.raises(ValueError, match="batch size 2"):
+        other.load_state_dict(loader.state_dict())
+    assert (len(other.dataset), other.sampler.epoch) == (10, 0)
 
 
 def test_rank_0s_state_fits_rank_1_only_in_order():

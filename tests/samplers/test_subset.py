@@ -137,7 +137,8 @@ def test_the_epoch_after_a_resume_is_whole(ranks):
     assert sorted(used + in_turn(shards(subset(range(24)), ranks, 0, 8))) == list(range(24))
     sampler = DistributedSubsetSampler(range(24), ranks, 0)
     sampler.set_epoch(0, start=8)
-    sampler.set_epoch(1)
+    with pytest.warns(UserWarning, match="discards start=8"):
+        sampler.set_epoch(1)
     assert len(list(sampler)) == 24 // ranks
     with pytest.raises(ValueError, match="start=99 is beyond"):
         sampler.set_epoch(1, start=99)
