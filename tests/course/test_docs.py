@@ -26,7 +26,8 @@ accelerator.print("sharded once")
 accelerator.end_training()
 """
     fork = "import multiprocessing; multiprocessing.set_start_method('fork')\n"  # it has no guard
-    script = write_script(tmp_path, fork + examples(FRAMEWORKS) + check)
+    recipes = examples(FRAMEWORKS).partition("from transformers")[0]  # the rest is a script apart
+    script = write_script(tmp_path, fork + recipes + check)
     assert "sharded once" in torchrun(2, script, cwd=tmp_path).stdout
 
 
