@@ -12,11 +12,13 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .arguments import arguments_of
 from .course import Course
 from .epoch import Epoch, Skipped
 from .progress import State
 
 T_co = TypeVar("T_co", covariant=True)
+ITERATION = "__iter__", "__next__", "__len__", "_get_iterator", "_index_sampler", "_auto_collation"
 
 
 class UnorderedLoader(DataLoader[T_co]):
@@ -98,6 +100,16 @@ class UnorderedLoader(DataLoader[T_co]):
         )
         self._course = Course(int(seed))
 
+    @classmethod
+    def from_loader(cls, loader: DataLoader[T_co], **changes: Any) -> UnorderedLoader[T_co]:
+        """Return a loader with the dataset, sampler, functions and settings of `loader`.
+
+        It keeps `in_order` too, which is True by default in a `DataLoader`. `changes` are
+        arguments to replace, such as `num_workers=8` or `in_order=False`.
+        """
+        _check_replaceable(loader)
+        return cls(**arguments_of(loader, changes))
+
     @property
     def _is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
@@ -175,6 +187,23 @@ class UnorderedLoader(DataLoader[T_co]):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _course=copy.deepcopy(self._course), _iterator=None)
         return twin
+
+
+def _check_replaceable(loader: Any) -> None:
+    """Refuse a loader whose class does more than to choose `DataLoader`'s arguments."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"from_loader needs a DataLoader, but got {type(loader).__name__}. Pass the loader "
+            "before a framework wraps it."
+        )
+    for kind in type(loader).__mro__:
+        overridden = [name for name in ITERATION if name in vars(kind)]
+        if overridden and kind not in (DataLoader, UnorderedLoader):
+            raise TypeError(
+                f"{kind.__name__} has its own {overridden[0]}, which UnorderedLoader would not "
+                "run, so the batches could differ. Keep that loader, or pass the plain DataLoader "
+                "that it was made from."
+            )
 
 
 def _check_positive(name: str, value: Any, example: str) -> None:
