@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import zlib
 from array import array
@@ -10,11 +11,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from ..samplers.randomness import PrivateGlobals
+from ..samplers.subset import DistributedSubsetSampler
+from ..samplers.weighted import DistributedWeightedSampler
 from .datasets import plain_key
 from .fetch import Batch
 from .progress import Progress
+
+SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+SELF_CONTAINED = (
+    *(data.SequentialSampler, data.DistributedSampler, list, range),
+    *(DistributedSubsetSampler, DistributedWeightedSampler),
+)
 
 
 class Order:
@@ -33,8 +43,10 @@ class Order:
         progress: Progress,
         verify: bool,
     ) -> None:
-        self._sampler, self._batched, self._as_lists = sampler, batched, as_lists
-        self._globals, self._progress = PrivateGlobals(seed), progress
+        self._batched, self._as_lists, self._progress = batched, as_lists, progress
+        detached = _off_the_globals(sampler, seed)
+        self._sampler = sampler if detached is None else detached
+        self._globals = PrivateGlobals(seed) if detached is None else contextlib.nullcontext()
         self._source: Iterator[Batch] | None = self._batches(verify)
         self._unread: deque[Batch] = deque()
         self._unsettled: dict[int, Batch] = {}
@@ -124,12 +136,34 @@ class Order:
             ) from None
 
 
+def _off_the_globals(sampler: Any, seed: int) -> Any:
+    """Return a sampler with the order that `sampler` has under this global seed, or None.
+
+    Seeding the global generators would disturb other threads, and torch's samplers need none.
+    """
+    kind = type(sampler)
+    if kind is data.BatchSampler:
+        inner = _off_the_globals(sampler.sampler, seed)
+        return None if inner is None else kind(inner, sampler.batch_size, sampler.drop_last)
+    if kind not in SHUFFLING:
+        return sampler if kind in SELF_CONTAINED else None
+    if sampler.generator is None:
+        sampler = copy.copy(sampler)
+        sampler.generator = torch.Generator().manual_seed(seed)
+        if kind is data.RandomSampler:  # which draws a seed, and not its order, from the global one
+            drawn = torch.empty((), dtype=torch.int64, device="cpu").random_(
+                generator=sampler.generator
+            )
+            sampler.generator.manual_seed(int(drawn))
+    return None if sampler.generator is torch.default_generator else sampler
+
+
 def _checksum(keys: Any, before: int) -> int:
     try:
-        data = array("q", keys.tolist() if hasattr(keys, "tolist") else keys).tobytes()
+        raw = array("q", keys.tolist() if hasattr(keys, "tolist") else keys).tobytes()
     except (TypeError, OverflowError):
-        data = repr([_stable(key) for key in keys]).encode()
-    return zlib.crc32(data + b"|", before)
+        raw = repr([_stable(key) for key in keys]).encode()
+    return zlib.crc32(raw + b"|", before)
 
 
 def _stable(key: Any) -> Any:

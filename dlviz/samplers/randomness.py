@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,11 +15,29 @@ import torch
 MASK = 2**64 - 1
 seed_torch = torch.default_generator.manual_seed  # torch.manual_seed is 50 times slower
 
+_python: Any = random.seed.__self__  # type: ignore[attr-defined]
+_python_in_c: Any = super(random.Random, _python)
+_GETTERS = (
+    torch.default_generator.get_state,
+    _python_in_c.getstate,
+    partial(np.random.get_state, legacy=False),
+)
+_SETTERS = torch.default_generator.set_state, _python_in_c.setstate, np.random.set_state
+_SEEDERS = seed_torch, _python_in_c.seed, np.random.seed
+
+
+def _seeds(seed: int) -> tuple[int, int, int]:
+    # torch draws from the low 32 bits alone, and `initial_seed()` must fit an int64.
+    # NumPy's is changed because torch's seed would give torch's stream.
+    return seed & MASK >> 1, seed & MASK, (seed ^ 0x9E37_79B9) & 0xFFFF_FFFF
+
 
 def seed_globals(seed: int) -> None:
-    seed_torch(seed & MASK)
-    random.seed(seed & MASK)
-    np.random.seed((seed ^ 0x9E37_79B9) & 0xFFFF_FFFF)  # torch's seed would give torch's stream
+    for_torch, for_python, for_numpy = _seeds(seed)
+    seed_torch(for_torch)
+    _python_in_c.seed(for_python)
+    _python.gauss_next = None
+    np.random.seed(for_numpy)
 
 
 def mix(*parts: object) -> int:
@@ -25,30 +46,31 @@ def mix(*parts: object) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-def global_states() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+def _swap(setters: tuple[Callable[..., Any], ...], values: Any, gauss_next: Any) -> tuple[Any, Any]:
+    """Give each generator its value, and return the states that they had.
 
-
-def restore_globals(states: tuple[Any, ...]) -> None:
-    torch.set_rng_state(states[0])
-    random.setstate(states[1])
-    np.random.set_state(states[2])
+    A draw by another thread between reading a state and replacing it would be drawn again when
+    the state is put back. So all calls are made from C, where Python does not switch threads.
+    """
+    calls: list[Callable[[], Any]] = []
+    for get, set_, value in zip(_GETTERS, setters, values, strict=True):
+        calls += get, partial(set_, value)
+    calls += (
+        partial(getattr, _python, "gauss_next"),
+        partial(setattr, _python, "gauss_next", gauss_next),
+    )
+    *states, old_gauss_next = list(map(methodcaller("__call__"), calls))[::2]
+    return states, old_gauss_next
 
 
 class PrivateGlobals:
     """Inside `with`, the global generators continue a stream of their own."""
 
     def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self._inner: tuple[Any, ...] | None = None
+        self._inner: tuple[Any, ...] = _SEEDERS, _seeds(seed), None
 
     def __enter__(self) -> None:
-        self._outer = global_states()
-        if self._inner is None:
-            seed_globals(self._seed)
-        else:
-            restore_globals(self._inner)
+        self._outer = _swap(*self._inner)
 
     def __exit__(self, *_: object) -> None:
-        self._inner = global_states()
-        restore_globals(self._outer)
+        self._inner = _SETTERS, *_swap(_SETTERS, *self._outer)
