@@ -24,7 +24,8 @@ from .system import SharedFile
 EMPTY, QUEUED, RUNNING, DONE = range(4)
 # per task
 STATE, TICKET, BATCH, PRIORITY, EARLY, WORKER, NBYTES, TURN, ROW, START, SIZE = range(11)
-PLACE, DEADLINE, ASLEEP = range(3)  # per worker
+# per worker: its sample, when that began and how long it may take, and two flags
+PLACE, SINCE, LIMIT, ASLEEP, STOP = range(5)
 ROOM, SLOTS, OLDEST, MOST_EARLY, WAITING, TURNS = range(6)  # for all
 
 
@@ -129,11 +130,10 @@ class Board:
         rows = rows[self.tasks[TURN, rows].argsort()]
         return [(int(self.tasks[TICKET, row]), self._read(row)) for row in rows]
 
-    def running(self, worker: int) -> tuple[int | None, int, float]:
-        """Return a worker's ticket, its place in the batch, and when that sample is overdue."""
-        place, deadline = self.workers[worker, :ASLEEP].tolist()
+    def running(self, worker: int) -> tuple[int | None, int]:
+        """Return a worker's ticket, and its place in the batch."""
         tickets = self.tasks[TICKET, self._held_by(worker)]
-        return (int(tickets[0]), int(place), deadline) if len(tickets) else (None, -1, math.inf)
+        return (int(tickets[0]), int(self.workers[worker, PLACE])) if len(tickets) else (None, -1)
 
     def _held_by(self, worker: int) -> np.ndarray:
         return (self.tasks[STATE] == RUNNING) & (self.tasks[WORKER] == worker)
@@ -142,7 +142,7 @@ class Board:
         """Forget whatever a worker that is not running has left here."""
         with self.file.locked():
             self.tasks[STATE, self._held_by(worker)] = EMPTY
-            self.workers[worker, : ASLEEP + 1] = -1, math.inf, False
+            self.workers[worker, : STOP + 1] = -1, 0, math.inf, False, False
 
     def withdraw(self) -> list[int]:
         """Take back the tasks that no worker has started, and return their tickets."""

@@ -60,9 +60,8 @@ def describe(dataset: Any, keys: list[Any]) -> str:
         return f"indices {values[:256]!r}{more}"
 
     given = words([plain_key(key) for key in keys])
-    if not isinstance(dataset, Subset):
-        return given
-    return f"{given} ({words([underlying_key(dataset, key) for key in keys])} under the Subset)"
+    underlying = words([underlying_key(dataset, key) for key in keys])
+    return given if underlying == given else f"{given} ({underlying} under the Subset)"
 
 
 def set_epoch(dataset: Any, epoch: int) -> None:

@@ -6,6 +6,8 @@ import traceback
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from . import datasets
 from .fetch import WHOLE
 from .run import InProcess, Loaded, Observer, Run
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
     from .interface import UnorderedLoader
 
 MOST_FAILURES_IN_A_ROW = 1000
+SPLIT_NOTE = (
+    " This batch was split: its samples were loaded by several workers. If they must be loaded "
+    "together, as when the dataset counts its calls, pass split_batches=False."
+)
 
 
 class Skipped(NamedTuple):
@@ -45,6 +51,10 @@ class Epoch:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        with torch.profiler.record_function("enumerate(DataLoader)#UnorderedLoader.__next__"):
+            return self._next()
+
+    def _next(self) -> Any:
         if self._pass and self._pass.order.is_settled:
             raise StopIteration
         if self._closed:
@@ -94,9 +104,8 @@ class Epoch:
                 self._course.finish(this)
         if fatal:
             place = min(failures)
-            raise failures[place].explain(
-                datasets.describe(dataset, keys if place == WHOLE else [keys[place]])
-            )
+            what = datasets.describe(dataset, keys if place == WHOLE else [keys[place]])
+            raise failures[place].explain(what, SPLIT_NOTE if loaded.is_split else "")
         for place in sorted(failures):
             what = datasets.describe(dataset, [keys[place]])
             error = self._last_error = failures[place].explain(what)
@@ -104,7 +113,7 @@ class Epoch:
             key = datasets.plain_key(keys[place])
             self._course.skipped[key] = Skipped(key, error)
             warnings.warn(
-                f"Skipped {what}: {type(error).__name__}: {error}", RuntimeWarning, stacklevel=3
+                f"Skipped {what}: {type(error).__name__}: {error}", RuntimeWarning, stacklevel=4
             )
         if not failures or len(failures) < len(keys):
             self._failures_in_a_row, self._any_loaded = 0, True

@@ -26,9 +26,9 @@ class Failure:
         trace = self.remote_trace or "".join(traceback.format_exception(self.error))
         return _arrive, (_portable(self.error), self.doing, trace)
 
-    def explain(self, what: str) -> BaseException:
+    def explain(self, what: str, advice: str = "") -> BaseException:
         """Return the error to raise, which now says that it concerns `what`."""
-        error, context = self.error, f"Raised while {self.doing} {what}."
+        error, context = self.error, f"Raised while {self.doing} {what}.{advice}"
         if self.remote_trace:
             error.__cause__ = WorkerTraceback(f"{context}\n\n{self.remote_trace}")
         if isinstance(error, StopIteration):  # raised as it is, it would end the epoch

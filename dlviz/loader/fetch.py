@@ -11,10 +11,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from . import datasets
-from .board import DEADLINE, PLACE
+from .board import LIMIT, PLACE, SINCE, STOP
 from .failure import Failure
 from .probe import Load, Probe
-from .seeding import Seeds, Thrift
+from .seeding import Seeds
 
 WHOLE = -1  # in place of a sample's place: the batch as a whole
 
@@ -55,8 +55,7 @@ class Fetcher:
     skip: bool
     timeout: float = math.inf
     # Where the training process sees which sample this worker is on, even after its death
-    status: MutableSequence[float] = field(default_factory=lambda: [0.0, 0.0])
-    thrift: Thrift = field(default_factory=Thrift)
+    status: MutableSequence[float] = field(default_factory=lambda: [0.0] * 5)
 
     @property
     def divisible(self) -> bool:
@@ -89,8 +88,7 @@ class Fetcher:
         return result
 
     def _announce(self, place: int, seconds: float) -> None:
-        self.status[DEADLINE] = perf_counter() + seconds
-        self.status[PLACE] = place
+        self.status[SINCE], self.status[LIMIT], self.status[PLACE] = perf_counter(), seconds, place
 
     def _each(
         self,
@@ -107,39 +105,24 @@ class Fetcher:
         if samples or job.failed:
             end = min(job.failed) if job.failed and not self.skip else len(keys)
             places = [p for p in places if p < end and p not in samples and p not in job.failed]
-        thrift, loaded = self.thrift, None
-        if thrift.may_skip:
-            loaded = thrift.checking(self._loop, job, places, get, job.seeds.sample_for_torch)
-        if loaded is None or thrift.has_drawn:
-            get = functools.partial(thrift.watch, get) if thrift.should_watch else get
-            loaded = self._loop(job, places, get, job.seeds.sample)
-        values, result.failures, result.seconds = loaded
-        result.places = places[: len(result.seconds)]
-        thrift.timed(result.seconds)
-        return samples | values
-
-    def _loop(
-        self,
-        job: Job,
-        places: Sequence[int],
-        get: Callable[[Any], Any],
-        seed: Callable[[int], None],
-    ) -> tuple[dict[int, Any], dict[int, Failure], list[float]]:
-        (_, first, keys), status, timeout = job.batch, self.status, self.timeout
-        samples, failures, seconds, start = {}, {}, [], perf_counter()
+        (_, first, keys), status, seed = job.batch, self.status, job.seeds.sample
+        seconds, start = [], perf_counter()
+        status[LIMIT] = self.timeout
         for place in places:
-            status[DEADLINE] = start + timeout
-            status[PLACE] = place
+            if status[STOP]:
+                raise SystemExit
+            status[SINCE], status[PLACE] = start, place
             seed(first + place)
             try:
                 samples[place] = get(keys[place])
             except Exception as error:
-                failures[place] = Failure(error)
+                result.failures[place] = Failure(error)
                 if not self.skip:
                     break
             seconds.append((end := perf_counter()) - start)
             start = end
-        return samples, failures, seconds
+        result.places, result.seconds = places[: len(seconds)], seconds
+        return samples
 
     def _all(self, job: Job, ready: dict[int, Any], result: Result, probe: Probe | None) -> Any:
         get, keys = self.dataset.__getitems__, job.batch.keys

@@ -33,7 +33,7 @@ MOST_RETIRED = 16
 FIRST_MAP = 8 * system.MiB
 POPULATE_WRITE = 23  # Linux's madvise code, which the mmap module does not name
 
-# Maps that are no longer in use, but live on in tensors that the user keeps. Each holds a descriptor.
+# Old maps, which live on in tensors that the user keeps. Each holds a descriptor.
 _retired: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 

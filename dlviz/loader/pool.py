@@ -9,14 +9,13 @@ import multiprocessing
 import os
 import signal
 import time
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing import connection, resource_tracker
+from multiprocessing import connection, resource_tracker, util
 from typing import Any, NamedTuple
 
 from . import transport, worker
-from .board import DEADLINE, Board
+from .board import LIMIT, SINCE, STOP, Board
 from .failure import Failure
 from .fetch import Job, Result
 from .heap import Heap
@@ -25,7 +24,6 @@ from .shipping import Shipment
 from .system import SharedFile
 
 CHECK_SECONDS = 0.1  # between looks for dead and stuck workers, while the loop waits
-GRACE_SECONDS = 2.0  # for a worker to end by itself
 MOST_IDLE_DEATHS = 8  # for each worker, with no task finished in between
 
 
@@ -57,6 +55,20 @@ class _Worker:
     pipe: Any
     start: float
     ready: bool = False
+    since: float = 0.0  # when its sample began, and
+    seen: float = 0.0  # when that was first seen, on the pool's clock
+
+
+class AwakeClock:
+    """Counts time only while it is being read, so a job that is suspended does not age."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.perf_counter()
+
+    def now(self) -> float:
+        before, self._read_at = self._read_at, time.perf_counter()
+        self._seconds += min(self._read_at - before, 2 * CHECK_SECONDS)
+        return self._seconds
 
 
 class Pool:
@@ -70,13 +82,14 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
         self._tickets, self._starts = itertools.count(1), itertools.count()
         self._checked, self._idle_deaths, self.pid = -math.inf, 0, os.getpid()
-        self.close = weakref.finalize(
-            self, _close, self.pid, self._workers, self.board, self.heap, self._stacks
-        )
+        self.clock = AwakeClock()
+        # With a priority, it runs at exit before multiprocessing terminates the workers.
+        resources = self._workers, self.board, self.heap, self._stacks
+        self.close = util.Finalize(self, _close, resources, exitpriority=0)
 
     @property
     def is_open(self) -> bool:
-        return self.close.alive
+        return self.close.still_active() and self.pid == os.getpid()
 
     @property
     def is_starting(self) -> bool:
@@ -103,7 +116,7 @@ class Pool:
         if wait and not events:
             events += self._check(CHECK_SECONDS)
             events += self._collect(or_wait=False)
-        elif self.is_starting or time.perf_counter() > self._checked + 5 * CHECK_SECONDS:
+        elif self.is_starting or time.perf_counter() > self._checked + CHECK_SECONDS:
             events += self._check(0)
         return events
 
@@ -144,13 +157,17 @@ class Pool:
                 yield from self._read(id, each)
             if each.process.sentinel in stirring or (thorough and not each.process.is_alive()):
                 yield self._bury(id)
-            elif now > self.board.workers[id, DEADLINE]:
-                ticket, place, deadline = self.board.running(id)
-                if now > deadline:
-                    stack = self.last_words(id)
-                    lost = self._bury(id)
-                    is_same = (lost.ticket, lost.place) == (ticket, place)
-                    yield lost._replace(how=stack, stuck=True) if is_same else lost
+            elif self._is_overdue(id, each):
+                stack = _kill_and_get_stack(each, self._stacks)
+                is_same = self.board.workers[id, SINCE] == each.since
+                lost = self._bury(id)
+                yield lost._replace(how=stack, stuck=True) if is_same else lost
+
+    def _is_overdue(self, id: int, each: _Worker) -> bool:
+        since, limit = self.board.workers[id, [SINCE, LIMIT]]
+        if since != each.since:
+            each.since, each.seen = since, self.clock.now()
+        return self.clock.now() - each.seen > limit
 
     def _read(self, id: int, each: _Worker) -> Iterator[Started]:
         try:
@@ -168,7 +185,7 @@ class Pool:
     def _bury(self, id: int) -> Lost:
         each = self._workers.pop(id)
         code = _reap(each)
-        ticket, place, _ = self.board.running(id)
+        ticket, place = self.board.running(id)
         self.board.reset(id)
         how = _cause_of_death(code)
         if ticket is not None:
@@ -187,20 +204,27 @@ class Pool:
     def running(self) -> dict[int, tuple[int, int]]:
         """Return the worker and place of each ticket that is being loaded."""
         states = {id: self.board.running(id) for id in self._workers}
-        return {ticket: (id, place) for id, (ticket, place, _) in states.items() if ticket}
+        return {ticket: (id, place) for id, (ticket, place) in states.items() if ticket}
 
-    def last_words(self, id: int) -> str:
-        """End a worker, and return where in the user's code it was, innermost call first."""
-        file, text = self._stacks.file, ""
-        if worker.SHOW_STACK and self._workers[id].process.is_alive():
-            file.seek(0)
-            file.truncate()
-            os.kill(self._workers[id].process.pid, worker.SHOW_STACK)
-            self._workers[id].process.join(GRACE_SECONDS)
-            text = os.pread(file.fileno(), 2**16, 0).decode(errors="replace")
-        lines = (line for line in text.splitlines() if line.startswith("  File"))
-        ours = os.path.dirname(__file__)
-        return "\n".join(itertools.takewhile(lambda line: ours not in line, lines))
+    def stop_workers(self) -> dict[int, str]:
+        """End all workers, and return the stacks of those that had to be killed."""
+        late = _stop(self._workers, self.board)
+        return {id: _kill_and_get_stack(self._workers[id], self._stacks) for id in late}
+
+
+def _kill_and_get_stack(each: _Worker, stacks: SharedFile) -> str:
+    """End a worker, and return where in the user's code it was, innermost call first."""
+    file, text = stacks.file, ""
+    if worker.SHOW_STACK and each.process.is_alive():
+        file.seek(0)
+        file.truncate()
+        os.kill(each.process.pid, worker.SHOW_STACK)
+        each.process.join(1)
+        text = os.pread(file.fileno(), 2**16, 0).decode(errors="replace")
+    each.process.kill()
+    lines = (line for line in text.splitlines() if line.startswith("  File"))
+    ours = os.path.dirname(__file__)
+    return "\n".join(itertools.takewhile(lambda line: ours not in line, lines))
 
 
 @contextlib.contextmanager
@@ -236,23 +260,25 @@ def _reap(each: _Worker) -> int:
     return -1 if code is None else code
 
 
-def _close(
-    pid: int, workers: dict[int, _Worker], board: Board, heap: Heap, stacks: SharedFile
-) -> None:
-    if os.getpid() != pid:
-        return
+def _stop(workers: dict[int, _Worker], board: Board) -> list[int]:
+    """Let workers finish the sample in hand, and return those that did not in time.
+
+    Killing a busy one could leave a cache file half written, or a lock held.
+    """
+    board.workers[:, STOP] = True
+    for each in workers.values():
+        with contextlib.suppress(OSError):
+            each.pipe.send_bytes(worker.WAKE)
+    give_up = time.perf_counter() + worker.GRACE_SECONDS
+    for each in workers.values():
+        each.process.join(max(0, give_up - time.perf_counter()))
+    return [id for id, each in workers.items() if each.process.is_alive()]
+
+
+def _close(workers: dict[int, _Worker], board: Board, heap: Heap, stacks: SharedFile) -> None:
     try:
-        # A worker with nothing to do leaves in good order, and so flushes what it has printed.
-        board.withdraw()
-        for id, each in workers.items():
-            if each.ready and board.running(id)[0] is None:
-                with contextlib.suppress(OSError):
-                    each.pipe.send_bytes(worker.STOP)
-            else:
-                each.process.terminate()
-        give_up = time.perf_counter() + GRACE_SECONDS
-        for each in workers.values():
-            each.process.join(max(0, give_up - time.perf_counter()))
+        if not board.workers[0, STOP]:
+            _stop(workers, board)
     finally:
         while workers:
             _reap(workers.popitem()[1])

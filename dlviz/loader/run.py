@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
 from collections import Counter
@@ -11,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..samplers.randomness import global_states, restore_globals
+from ..samplers.randomness import PrivateGlobals, mix
 from . import datasets, internals, pinning, system
 from .failure import Failure, add_note
 from .fetch import WHOLE, Batch, Fetcher, Job
@@ -35,6 +34,7 @@ class Loaded:
     failures: dict[int, Failure] = field(default_factory=dict)
     parts: list[Parcel] = field(default_factory=list)
     tickets: list[int] = field(default_factory=list)  # that hold memory for it
+    is_split: bool = False
     deaths: Counter[int] = field(default_factory=Counter)  # by place
 
 
@@ -54,11 +54,9 @@ class InProcess:
 
     def next(self) -> Loaded | None:
         for batch in self._order.read(1):
-            states = global_states()
-            try:
-                result = self._fetcher.fetch(self._job(batch), {})
-            finally:
-                restore_globals(states)
+            job = self._job(batch)
+            with PrivateGlobals(mix(job.seeds, batch.number)):
+                result = self._fetcher.fetch(job, {})
             if self._observe:
                 self._observe("load", batch.number, result.load, False)
             value = internals.pin(result.value) if self._pin else result.value
@@ -97,6 +95,7 @@ class Run:
             self._schedule.history.stepped(asked - self._left)
         if self._schedule.is_done:
             return None
+        asked = self.pool.clock.now()
         self._poll(wait=False)
         while (number := self._schedule.take()) is None:
             self._top_up()
@@ -112,7 +111,7 @@ class Run:
         """Leave the pool fit for another run."""
         if self._pinner:
             self._pinner.shutdown(cancel_futures=True)
-        if self.pool.close.alive and self.pool.pid == os.getpid():
+        if self.pool.is_open:
             self.pool.withdraw()
             for loaded in self._batches.values():
                 self._free(loaded)
@@ -140,6 +139,7 @@ class Run:
         jobs = []
         for task in tasks:
             loaded = self._batches[task.batch]
+            loaded.is_split |= bool(task.places)
             job = self._job(loaded.batch)._replace(
                 places=task.places,
                 parts=() if task.places else loaded.parts,
@@ -150,7 +150,7 @@ class Run:
         self._tasks.update(zip(self.pool.post(jobs, self._schedule.allowance), tasks, strict=True))
 
     def _wait(self, asked: float) -> None:
-        if self._timeout and time.perf_counter() - asked > self._timeout:
+        if self._timeout and self.pool.clock.now() - asked > self._timeout:
             raise RuntimeError(
                 f"DataLoader timed out after {self._timeout} seconds. {self._whereabouts()}"
             )
@@ -162,11 +162,13 @@ class Run:
             raise
 
     def _whereabouts(self) -> str:
-        """Say which sample has been loading the longest, and where its worker is."""
-        for ticket, (worker, place) in sorted(self.pool.running().items()):
+        """End the workers, and say which sample was the oldest in hand, and where it is stuck."""
+        running = sorted(self.pool.running().items())
+        stacks = self.pool.stop_workers()
+        for ticket, (worker, place) in sorted(running, key=lambda each: each[1][0] not in stacks):
             if ticket in self._tasks:
                 what = self._name(self._batches[self._tasks[ticket].batch], place)
-                return f"Worker {worker} was loading {what}{_at(self.pool.last_words(worker))}"
+                return f"Worker {worker} was loading {what}{_at(stacks.get(worker, ''))}"
         return ""
 
     def _name(self, loaded: Loaded, place: int) -> str:

@@ -21,15 +21,16 @@ from torch.utils.data import default_collate
 
 from ..samplers.randomness import seed_globals
 from . import datasets, internals, transport
-from .board import Board
+from .board import ASLEEP, STOP, Board
 from .failure import Failure
 from .fetch import WHOLE, Fetcher, Job, Result
 from .heap import Heap
 from .shipping import Shipment
 from .system import MiB, SharedFile
 
-WAKE, STOP = b"", b"stop"
-SHOW_STACK = getattr(signal, "SIGUSR2", None)
+WAKE = b""
+SHOW_STACK = getattr(signal, "SIGRTMAX", None)  # the usual signals belong to the user
+GRACE_SECONDS = 5  # for a worker to finish the sample in hand, as under DataLoader
 
 
 class Setup(NamedTuple):
@@ -48,7 +49,7 @@ def main(
     pipe: Connection,
 ) -> None:
     _handle_signals(stacks)
-    _end_with_parent()
+    _end_with_parent(board.workers[id].data)
     _keep_freed_memory()
     gc.freeze()  # what was inherited is not ours to finalize, or to copy by visiting it
     gc.enable()  # the parent may have put it off to start this worker
@@ -56,6 +57,7 @@ def main(
     try:
         fetcher, init_fn, workers = shipment.open()
         internals.set_worker_info(id, workers, seed, fetcher.dataset)
+        torch.manual_seed(seed)  # reaches every device
         seed_globals(seed)
         if init_fn is not None:
             init_fn(id)
@@ -72,10 +74,10 @@ def _serve(id: int, fetcher: Fetcher, board: Board, heap: Heap, pipe: Connection
     packer = transport.Packer(heap, stack_in_place=fetcher.collate_fn is default_collate)
     internals.replace_stacking(packer.stack)
     epoch = None
-    while True:
-        while (claimed := board.claim(id)) is None:
-            if pipe.recv_bytes() == STOP:
-                return
+    while not fetcher.status[STOP]:
+        if (claimed := board.claim(id)) is None:
+            pipe.recv_bytes()
+            continue
         row, ticket, message = claimed
         packer.begin(ticket)
         doing = "unpickling"
@@ -126,20 +128,28 @@ def _handle_signals(stacks: SharedFile) -> None:
         faulthandler.register(SHOW_STACK, stacks.file, all_threads=False, chain=True)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(status: Any) -> None:
+    """If the training process dies, end after the sample in hand, or else after the grace."""
     parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
-    if sys.platform == "linux":  # have the kernel do it: a stuck sample may hold the GIL
+    if sys.platform == "linux":
+        # A stuck sample may hold the GIL, so that no Python runs. Then the kernel sends signal
+        # number GRACE_SECONDS, and C's `alarm`, as its handler, takes that number as its delay.
         import fcntl
 
+        libc = ctypes.CDLL(None)
+        libc.signal(GRACE_SECONDS, libc.alarm)
         with contextlib.suppress(OSError):
             fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, GRACE_SECONDS)
             fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
         while parent.is_alive() and os.getppid() == first_parent_id:
             parent.join(1)
+        status[STOP] = True
+        if not status[ASLEEP]:
+            time.sleep(GRACE_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
