@@ -8,9 +8,11 @@ from __future__ import annotations
 import base64
 import dataclasses
 import gzip
+import io
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,16 +20,48 @@ from typing import Any
 
 import numpy as np
 
-from .tables import COLUMNS, MAIN, Settings, Tables
+from .tables import COLUMNS, MAIN, MOST_WORKERS, Settings, Tables, printable
 
 VERSION = 1
-MOST_BYTES = 2**30  # of JSON; a full recorder writes less
-MOST_WORKERS = 4096
+MOST_BYTES = 2**31  # of JSON, and a quarter for the tables; a full recorder writes 0.7 and 0.3 GB
+MOST_ITEMS = 20_000_000  # in keys and notes, where a list counts 3 and a comma 2
 QUARTER_NS = 7_889_238 * 10**9  # torch's profiler counts from the last multiple of this
+
+OTHER_FORMATS = {
+    "html htm png jpg jpeg svg pdf webp gif mp4 webm": (
+        "For HTML, show animate(timeline) in a notebook and export that. For a picture, use "
+        'gantt(timeline).savefig("run.png") or animate(timeline).save("run.gif").'
+    ),
+    "csv tsv parquet feather xlsx": 'For a table, use timeline.to_frame().to_csv("run.csv").',
+    "zip tar tgz bz2 xz zst npy npz yaml yml": "Name it run.json, or run.json.gz to compress it.",
+}
+# The types that a field may have, and a number's least and greatest value
+FIELDS: dict[str, tuple[Any, ...]] = {
+    "version": ([int], 1, VERSION),
+    "origin_ns": ([int, float], -(2**63), 2**63),  # JavaScript and jq save it as a float
+    "dropped": ([int], 0, 2**63),
+    **dict.fromkeys([*COLUMNS, "values"], ([str],)),
+    "settings": ([dict],),
+}
+SETTINGS: dict[str, tuple[Any, ...]] = {
+    "num_workers": ([int], 0, MOST_WORKERS),
+    **dict.fromkeys(["batch_size", "prefetch_factor"], ([int, type(None)], 1, 2**63)),
+    "prefetch_bytes": ([int, float, type(None)], 0, math.inf),
+    "cores": ([int, float], 0.001, 2**16),
+    "rank": ([int], 0, 2**31),
+    **dict.fromkeys(["loader", "device"], ([str],)),
+    **dict.fromkeys(["in_order", "persistent_workers", "stream", "simulated"], ([bool],)),
+}
 
 
 def save(tables: Tables, path: str | os.PathLike[str]) -> None:
     path, base = Path(path).expanduser(), tables.origin_ns // QUARTER_NS * QUARTER_NS
+    name = path.name.lower()
+    for suffixes, advice in OTHER_FORMATS.items():
+        if Path(name.removesuffix(".gz")).suffix[1:] in suffixes.split():
+            raise ValueError(f"Cannot save {str(path)!r}: a timeline is saved as JSON. {advice}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'run.json'}.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: there is no folder {path.parent}.")
     exact = {
@@ -40,7 +74,7 @@ def save(tables: Tables, path: str | os.PathLike[str]) -> None:
     }
     partial = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        with gzip.open(partial, "wt", 3) if path.suffix == ".gz" else partial.open("w") as file:
+        with gzip.open(partial, "wt", 3) if name.endswith(".gz") else partial.open("w") as file:
             file.write('{"traceEvents": [\n')
             for number, event in enumerate(_events(tables, tables.origin_ns - base)):
                 file.write((",\n" if number else "") + json.dumps(event, separators=(",", ":")))
@@ -83,93 +117,169 @@ def _events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
         yield from bar("step", gpu, each["device_start"], each["device_end"], **which)
         yield from bar("collate", row_of(int(each["worker"])), each["collated"], each["ready"])
     for row, (worker, start, end) in enumerate(samples[["worker", "start", "end"]].tolist()):
-        yield from bar("load", row_of(worker), start, end, index=str(tables.key(row)))
+        yield from bar("load", row_of(worker), start, end, index=printable(str(tables.key(row))))
     for row, name, notes, start, end in tables.stages.tolist():
-        texts = {key: str(value) for key, value in tables.values[notes].items()}
-        yield from bar(
-            tables.values[name], row_of(int(samples["worker"][row])), start, end, notes=texts
-        )
+        texts = {printable(k): printable(str(v)) for k, v in tables.values[notes].items()}
+        worker = int(samples["worker"][row])
+        yield from bar(printable(tables.values[name]), row_of(worker), start, end, notes=texts)
 
 
 def load(path: str | os.PathLike[str]) -> Tables:
-    exact = _read(Path(path).expanduser())
-    if exact["version"] > VERSION:
+    text = _read(Path(path).expanduser())
+    try:
+        text = _first_strings(text)
+        exact = json.JSONDecoder().raw_decode(text)[0]
+    except (ValueError, RecursionError):
+        raise ValueError(f"{path} is truncated or damaged. Save or copy it again.") from None
+    del text
+    if type(exact.get("version")) is int and exact["version"] > VERSION:
         raise ValueError(
             f"{path} has format version {exact['version']}, and this dlviz reads up to {VERSION}. "
             "Upgrade dlviz."
         )
     try:
+        check_fields(exact, FIELDS)
+        check_fields(exact["settings"], SETTINGS)
+        columns = {name: _table(name, exact.pop(name)) for name in COLUMNS}
         tables = Tables(
-            **{
-                name: np.frombuffer(base64.b64decode(exact[name], validate=True), columns)
-                for name, columns in COLUMNS.items()
-            },
-            values=[_with_tuples(value) for value in json.loads(exact["values"])],
+            **columns,
+            values=_values(exact["values"], MOST_ITEMS + 16 * len(columns["samples"])),
             settings=Settings(**exact["settings"]),
             origin_ns=int(exact["origin_ns"]),
-            dropped=int(exact["dropped"]),
+            dropped=exact["dropped"],
         )
         _check(tables)
-    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}). Save or copy it again.") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}. Save or copy it again.") from None
     return tables
 
 
-def _read(path: Path) -> dict[str, Any]:
+def check_fields(found: Any, fields: dict[str, tuple[Any, ...]]) -> None:
+    """Raise a ValueError that names a field of the wrong type or size, or else a missing one."""
+    for name in sorted(fields, key=lambda name: name not in found):
+        if name not in found:
+            raise ValueError(f"{name} is missing")
+        value, (kinds, *ends) = found[name], fields[name]
+        if type(value) not in kinds:
+            raise ValueError(f"{name} must be {kinds[0].__name__}, but is {value!r:.60}")
+        if ends and value is not None and not ends[0] <= value <= ends[1]:
+            raise ValueError(
+                f"{name} must be from {ends[0]:g} to {ends[1]:g}, but is {value!r:.60}"
+            )
+
+
+def _read(path: Path) -> str:
+    """Return the text from the tables on. The events before them are neither kept nor parsed."""
     foreign = f"{path} is not a dlviz timeline. Timeline.load reads what timeline.save writes."
+    text, tail, size = "", "", 0
     with path.open("rb") as raw:
-        zipped = raw.peek(2)[:2] == b"\x1f\x8b"
-        file, data = gzip.GzipFile(fileobj=raw) if zipped else raw, bytearray()
+        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
-            while len(data) <= MOST_BYTES and (chunk := file.read(2**24)):
-                data += chunk
-                if not data[:64].lstrip().startswith(b"{"):
+            file = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace", "")
+            while size <= MOST_BYTES and (chunk := file.read(2**20)):
+                if not size and not chunk.lstrip().startswith("{"):
                     raise ValueError(foreign)
+                if not text and (key := re.search(r'"dlviz"\s*:\s*\{', tail + chunk)):
+                    text = key.string[key.end() - 1 :]
+                elif text and len(text) < MOST_BYTES // 4:
+                    text += chunk
+                size, tail = size + len(chunk), (tail + chunk[-256:])[-256:]
         except (EOFError, gzip.BadGzipFile, zlib.error):
-            raise ValueError(f"{path} is truncated or damaged. Save or copy it again.") from None
-    if len(data) > MOST_BYTES:
+            tail = ""
+    if size > MOST_BYTES:
         raise ValueError(
             f"{path} holds more than {MOST_BYTES:,} bytes, which is too large to load. "
             "Save one epoch instead: timeline.epoch(-1).save(path)."
         )
-    try:
-        whole = json.loads(data, object_hook=lambda found: None if "ph" in found else found)
-    except (ValueError, RecursionError):
-        raise ValueError(f"{path} is truncated or damaged. Save or copy it again.") from None
-    exact = (whole or {}).get("dlviz")
-    if not isinstance(exact, dict) or type(exact.get("version")) is not int:
+    if not tail.rstrip().endswith("}"):
+        raise ValueError(f"{path} is truncated or damaged. Save or copy it again.")
+    if not text:
         raise ValueError(foreign)
-    return exact
+    return text
 
 
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+def _first_strings(text: str) -> str:
+    """The tables are about 40 strings with little between them. Cut off all that may follow."""
+    end = 0
+    for _ in range(100):
+        if (start := text.find('"', end, end + 4096)) >= 0:
+            end = json.JSONDecoder().raw_decode(text, start)[1]
+    return text[: end + 4096]
+
+
+def _table(name: str, text: str) -> np.ndarray:
+    try:
+        return np.frombuffer(base64.b64decode(text, validate=True), COLUMNS[name])
+    except ValueError:
+        raise ValueError(f"{name} is not a table") from None
+
+
+def _values(text: str, most: int) -> list[Any]:
+    """Parse the keys and notes, unless their punctuation shows that they would fill the memory."""
+    bare = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(bare.translate(None, bytes(set(range(256)) - set(b'"[{,'))), np.uint8)
+    count, quoted = 0, np.array([False])
+    for part in np.split(marks, range(2**20, len(marks), 2**20)):
+        quoted = np.logical_xor.accumulate(part == ord('"')) ^ quoted[-1]
+        count += np.bincount(part[~quoted], minlength=256)[list(b"[{,")] @ [3, 6, 2]
+        if count > most:
+            raise ValueError("values holds more keys and notes than a trace can")
+    del bare, marks
+    try:
+        values = json.loads(text)
+        for place, value in enumerate(values):
+            if type(value) is not dict:
+                values[place] = _key(value)
+            elif {list, dict} & set(map(type, value.values())):
+                raise TypeError
+    except (TypeError, ValueError, RuntimeError):
+        values = None
+    if type(values) is not list:
+        raise ValueError("values is not a list of keys and notes")
+    return values
+
+
+def _key(value: Any) -> Any:
+    if type(value) is dict:
+        raise TypeError
+    return tuple(map(_key, value)) if type(value) is list else value
 
 
 def _check(tables: Tables) -> None:
     """Raise unless every row points at something, so that no later call can trip."""
-    settings, samples, stages = tables.settings, tables.samples, tables.stages
-    for name, value in dataclasses.asdict(settings).items():
-        kinds: Any = {"cores": (int, float)}.get(name, (type(getattr(Settings, name)),))
-        if name == "batch_size" or name.startswith("prefetch"):
-            kinds = (int, type(None))
-        if type(value) not in kinds:
-            raise ValueError(f"{name} is {value!r}")
-    workers, values = settings.num_workers, len(tables.values)
-    ranges = [
-        (np.array([workers]), 0, MOST_WORKERS + 1),
-        (tables.startups["epoch"], 0, len(tables.epochs)),
-        (tables.batches["epoch"], 0, len(tables.epochs)),
-        *((each["worker"], MAIN, workers) for each in (tables.startups, tables.batches, samples)),
-        (samples["batch"], 0, len(tables.batches)),
-        (samples["key"], -values, math.inf),
-        (stages["sample"], 0, len(samples)),
-        (stages["name"], 0, values),
-        (stages["notes"], 0, values),
-        *((each["end"] - each["start"], 0, math.inf) for each in (tables.epochs, samples, stages)),
-    ]
-    if not all(((low <= column) & (column < high)).all() for column, low, high in ranges):
-        raise ValueError("a number is out of range")
-    for column, kind in ("name", str), ("notes", dict):
-        if not all(type(tables.values[each]) is kind for each in np.unique(stages[column])):
-            raise ValueError(f"a stage's {column} is wrong")
+    settings, values = tables.settings, len(tables.values)
+    if settings.loader not in ("torch", "dlviz"):
+        raise ValueError(f'loader must be "torch" or "dlviz", but is {settings.loader!r:.60}')
+    if len(tables.epochs) > len(tables.batches):
+        raise ValueError("there are more epochs than batches")
+    ranges = {
+        "epoch": (0, len(tables.epochs)),
+        "worker": (MAIN, settings.num_workers),
+        "batch": (0, len(tables.batches)),
+        "sample": (0, len(tables.samples)),
+        "key": (-values, math.inf),
+        "early": (0, 2),
+        "count": (0, 2**31),
+        **dict.fromkeys(["name", "notes"], (0, values)),
+        **dict.fromkeys(["number", "nbytes"], (0, math.inf)),
+        **dict.fromkeys(["cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
+    }
+    earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
+    for name, columns in COLUMNS.items():
+        table = getattr(tables, name)
+        for column in columns.names or ():
+            low, high = ranges.get(column, (-1e18, 1e18))
+            good = (low <= table[column]) & (table[column] < high)
+            if column in earlier:
+                good &= table[earlier[column]] <= table[column]
+            if name == "batches" and column not in ranges:  # what never happened
+                good |= np.isnan(table[column]) & np.isnan(table[earlier.get(column, column)])
+            if not good.all():
+                row = good.argmin()
+                raise ValueError(f"{column} is {table[column][row]} in row {row} of {name}")
+    keys, stages = tables.samples["key"], tables.stages
+    kinds = np.array([{str: 1, dict: 2}.get(type(each), 0) for each in tables.values])
+    if (kinds[stages["name"]] != 1).any() or (kinds[stages["notes"]] != 2).any():
+        raise ValueError("a stage's name or notes are wrong")
+    if (kinds[~keys[keys < 0]] == 2).any():
+        raise ValueError("a sample's key is wrong")

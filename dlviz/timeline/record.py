@@ -11,7 +11,7 @@ import numpy as np
 
 from ..loader.history import SLOW_FACTOR
 from . import files
-from .tables import Tables, lengths
+from .tables import Tables, lengths, printable
 
 if TYPE_CHECKING:
     import pandas
@@ -85,7 +85,7 @@ class Timeline:
         columns = {
             "epoch": batches["epoch"],
             "batch": batches["number"],
-            "index": [*map(tables.key, range(len(keys)))] if (keys < 0).any() else keys,
+            "index": [_cell(tables.key(n)) for n in range(len(keys))] if (keys < 0).any() else keys,
             "worker": samples["worker"],
             "start": samples["start"],
             "seconds": lengths(samples),
@@ -98,8 +98,8 @@ class Timeline:
         }
         rows = np.unique(tables.stages["sample"])
         extras = [
-            {f"stage_{name}": seconds for name, seconds in each.stages.items()}
-            | {f"note_{name}": value for name, value in each.notes.items()}
+            {_cell(f"stage_{name}"): seconds for name, seconds in each.stages.items()}
+            | {_cell(f"note_{name}"): _cell(value) for name, value in each.notes.items()}
             for each in samples_at(tables, rows)
         ]
         return pandas.DataFrame(columns).join(pandas.DataFrame(extras, index=rows))
@@ -137,6 +137,13 @@ class Timeline:
         if tables.dropped:
             lines.append(f"{tables.dropped:,} older batches were dropped to bound memory")
         return "\n  ".join(lines)
+
+
+def _cell(value: Any) -> Any:
+    """Escape surrogates, which pandas can neither store in Arrow nor write to a file."""
+    if isinstance(value, tuple):
+        return tuple(map(_cell, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def tables_of(timeline: Any, caller: str) -> Tables:
@@ -178,7 +185,7 @@ def headline(timeline: Timeline) -> str:
         f"{span(timeline.duration)}, {who} {timeline.utilization:.0%}, "
         f"training loop waiting {timeline.wait_fraction:.0%}"
     )
-    device = timeline._tables.settings.device
+    device = printable(timeline._tables.settings.device)
     return f"{text}, {device} in steps {device_utilization(timeline):.0%}" if device else text
 
 

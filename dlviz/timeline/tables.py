@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 MAIN = -1  # in place of a worker's number: the training process
+MOST_WORKERS = 4096  # in a file or a simulation
 
 
 def _columns(whole: str, real: str) -> np.dtype[Any]:
@@ -81,6 +83,12 @@ class Tables:
         cut.samples["batch"] = (batches.cumsum() - 1)[cut.samples["batch"]]
         cut.stages["sample"] = (samples.cumsum() - 1)[cut.stages["sample"]]
         return cut
+
+
+def printable(text: str) -> str:
+    """Escape control characters, and the surrogates in a file name that is not UTF-8."""
+    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
 
 
 def lengths(table: np.ndarray, start: str = "start", end: str = "end") -> np.ndarray:

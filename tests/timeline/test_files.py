@@ -1,5 +1,9 @@
+import base64
 import gzip
 import json
+import math
+import tracemalloc
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -69,6 +73,57 @@ def test_the_clock_is_torch_profilers(tmp_path):
     assert ours["ts"] - 5000 <= theirs["ts"] <= ours["ts"] + ours["dur"] + 5000
 
 
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda whole: json.dumps(whole, indent=4).replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda whole: json.dumps(whole, sort_keys=True, ensure_ascii=False).encode("utf-16"),
+        lambda whole: json.dumps({"dlviz": whole["dlviz"]}, separators=",:").encode(),
+        # The key lies across two of the chunks that are read.
+        lambda whole: (
+            b"{" + b" " * (2**20 - 4) + json.dumps({"dlviz": whole["dlviz"]})[1:].encode()
+        ),
+    ],
+)
+def test_json_that_was_saved_again_loads_the_same(timeline, resave, tmp_path):
+    timeline.save(path := tmp_path / "run.json")
+    path.write_bytes(resave(json.loads(path.read_text())))
+    assert Timeline.load(path).to_frame().equals(timeline.to_frame())
+
+
+def test_any_text_comes_back_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("dlviz.timeline.files.MOST_ITEMS", 20)  # punctuation in text is no item
+    text = '\udcff\0\x1b猫 "dlviz": {\\' + "[{," * 30 + "\\"
+
+    def load(key):
+        with stage(text, **{text: text, "dlviz": text}):
+            return 0
+
+    profile(DataLoader(Items(0, load), sampler=[text])).save(path := tmp_path / "run.json")
+    loaded = Timeline.load(path)
+    (sample,) = loaded.slowest()
+    assert (sample.index, [*sample.stages], sample.notes[text]) == (text, [text], text)
+    events = json.dumps(json.loads(path.read_text())["traceEvents"], ensure_ascii=False)
+    for shown in events, repr(loaded), loaded.to_frame().to_csv():
+        assert "udcff" in shown and shown.encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("run.html", "For HTML"),
+        ("run.HTM.gz", "For HTML"),
+        ("run.png", "savefig"),
+        ("run.csv", "to_frame"),
+        ("run.json.zip", r"run\.json\.gz"),
+    ],
+)
+def test_a_name_for_another_format_is_refused(timeline, name, advice, tmp_path):
+    with pytest.raises(ValueError, match=advice):
+        timeline.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
 def edited(**changes):
     whole = json.loads(STORED.read_text())
     whole["dlviz"].update(changes)
@@ -86,6 +141,13 @@ def edited(**changes):
         (lambda: edited(version=2), "Upgrade dlviz"),
         (lambda: edited(batches=""), "damaged"),
         (lambda: edited(values="[]"), "damaged"),
+        (lambda: edited(values="[" * 10**4 + "]" * 10**4), "values"),
+        (lambda: edited(values='[{"path": [1]}]'), "values"),
+        (lambda: edited(version=0), "version"),
+        (lambda: edited(dropped=-1), "dropped"),
+        (lambda: edited(origin_ns=math.inf), "origin_ns"),
+        (lambda: edited(samples="abc"), "samples"),
+        (lambda: edited(settings={}), "num_workers is missing"),
         (lambda: edited(settings={"num_workers": 10**9}), "damaged"),
         (lambda: gzip.compress(b"{" + b" " * 2**21), "too large"),
     ],
@@ -95,3 +157,47 @@ def test_bad_files_are_named(content, message, tmp_path, monkeypatch):
     (tmp_path / "bad.json").write_bytes(content())
     with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
         Timeline.load(tmp_path / "bad.json")
+
+
+def test_every_setting_is_checked(tmp_path):
+    good = asdict(Timeline.load(STORED)._tables.settings)
+    bad = [(name, value) for name in good for value in (-1, math.nan, [])]
+    bad += [("cores", 0), ("cores", math.inf), ("batch_size", 0), ("rank", "1"), ("loader", "x")]
+    for name, value in bad:
+        (tmp_path / "bad.json").write_bytes(edited(settings=good | {name: value}))
+        with pytest.raises(ValueError, match=f"damaged: {name} must be"):
+            Timeline.load(tmp_path / "bad.json")
+
+
+def test_every_column_is_checked(tmp_path):
+    tables = Timeline.load(STORED)._tables
+    for name in "epochs", "startups", "samples", "stages", "batches":
+        for column in getattr(tables, name).dtype.names:
+            table = getattr(tables, name).copy()
+            values = [math.inf, -math.inf, math.nan] if table[column].dtype == float else [-(2**40)]
+            for value in values[: 2 if column.startswith("device") else 3]:
+                table[column][0] = value
+                text = base64.b64encode(table.tobytes()).decode()
+                (tmp_path / "bad.json").write_bytes(edited(**{name: text}))
+                with pytest.raises(ValueError, match=f"in row 0 of {name}"):
+                    Timeline.load(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda lists: f'{{"traceEvents": {lists}}}'.encode(),
+        lambda lists: f'{{"dlviz": {{"version": 1, "samples": {lists}}}}}'.encode(),
+        lambda lists: edited(values=lists),
+    ],
+)
+def test_a_small_file_cannot_fill_the_memory(content, tmp_path):
+    data = content("[" + "[]," * 2**23 + "[]]")  # over 500 MB once it is parsed
+    (tmp_path / "bad.json.gz").write_bytes(gzip.compress(data, 1))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"bad\.json\.gz"):
+            Timeline.load(tmp_path / "bad.json.gz")
+        assert tracemalloc.get_traced_memory()[1] < 5 * len(data)
+    finally:
+        tracemalloc.stop()
