@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ START_SECONDS = 0.03  # to fork workers, likewise
 COPY_RATE = 200e6  # bytes a second; collation that is slower still is computing, not copying
 OUR_STACKING, OUR_RECEIVING = 0.5, 0.4  # as measured shares of what DataLoader spends on them
 FULL = 0.75  # of the cores: beyond this, a load that seems to wait is waiting for a core
+MOST_SAMPLES, MOST_SECONDS = 10**7, 10**9  # to make up, and for each to take
 
 
 @dataclass(frozen=True)
@@ -85,16 +87,22 @@ class Costs:
 def made_up(seconds: Any) -> Costs:
     """Samples that wait this long each, and a loader that costs nothing."""
     try:
-        wait = np.array(seconds if hasattr(seconds, "__len__") else list(seconds), float)
-    except (TypeError, ValueError):
+        items = seconds.tolist() if hasattr(seconds, "tolist") else seconds
+        items = () if isinstance(items, (str, bytes, Mapping, Set)) else items
+        wait = np.array(list(itertools.islice(items, MOST_SAMPLES + 1)), float)
+    except (TypeError, ValueError, OverflowError):
         wait = np.empty(0)
     if wait.ndim != 1 or not len(wait):
         raise TypeError(
             "Pass a Timeline, or a list with the seconds that each sample takes, such as "
             f"[0.01] * 99 + [1.0]. Got {type(seconds).__name__}."
         )
-    if len(bad := np.flatnonzero(~(np.isfinite(wait) & (wait >= 0)))):
-        raise ValueError(f"Sample {bad[0]} takes {wait[bad[0]]} seconds. It must be 0 or more.")
+    if len(wait) > MOST_SAMPLES:
+        raise ValueError(f"A simulation takes at most {MOST_SAMPLES:,} samples. Pass fewer.")
+    if len(bad := np.flatnonzero(~((wait >= 0) & (wait <= MOST_SECONDS)))):
+        raise ValueError(
+            f"Sample {bad[0]} takes {wait[bad[0]]} seconds. It must be from 0 to {MOST_SECONDS:,}."
+        )
     return Costs(list(range(len(wait))), np.zeros(len(wait)), wait, np.ones(len(wait), int))
 
 

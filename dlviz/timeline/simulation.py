@@ -13,11 +13,13 @@ import numpy as np
 from ..loader.history import History
 from . import costs as costs_of
 from .clock import Clock, Work
-from .costs import Costs
+from .costs import MOST_SAMPLES, MOST_SECONDS, Costs
 from .record import Timeline, tables_of
 from .recorder import EpochLog, Recorder
 from .replay import OurReplay, Replay, TorchReplay
-from .tables import Settings
+from .tables import MOST_WORKERS, Settings
+
+RANGES = {"num_workers": (0, MOST_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
 
 
 def simulate(
@@ -36,8 +38,16 @@ def simulate(
     A setting that is left out stays as it was in the measured run, or for made-up costs, at the
     loader's default. `stage_scale={"decode": 0.5}` asks what halving that `stage` would gain.
     """
+    counts = num_workers, batch_size, prefetch_factor
+    for (name, (least, most)), value in zip(RANGES.items(), counts, strict=True):
+        if not (
+            value is None or (isinstance(value, numbers.Integral) and least <= int(value) <= most)
+        ):
+            raise ValueError(
+                f"{name} must be a whole number from {least} to {most:,}, but is {value!r}."
+            )
     epochs, settings = starting_point(timeline_or_seconds_per_sample, loader)
-    changed = change(epochs, settings, loader, in_order, num_workers, batch_size, prefetch_factor)
+    changed = change(epochs, settings, loader, in_order, *counts)
     return timeline_of(with_work(changed[0], step_seconds, stage_scale or {}), changed[1])
 
 
@@ -62,22 +72,13 @@ def change(
     batch_size: int | None = None,
     prefetch_factor: int | None = None,
 ) -> tuple[list[Costs], Settings]:
-    """Check the settings that are given, and apply them."""
+    """Apply the settings that are given."""
     if loader not in (None, "torch", "dlviz"):
         raise ValueError(f'loader must be "torch" or "dlviz", but is {loader!r}.')
     if in_order not in (None, True, False):
         raise ValueError(f"in_order must be True or False, but is {in_order!r}.")
-    counts = {
-        "num_workers": num_workers,
-        "batch_size": batch_size,
-        "prefetch_factor": prefetch_factor,
-    }
-    given: dict[str, Any] = {name: value for name, value in counts.items() if value is not None}
-    for name, value in given.items():
-        least = 0 if name == "num_workers" else 1
-        if not isinstance(value, numbers.Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number from {least} up, but is {value!r}.")
-        given[name] = int(value)
+    counts = zip(RANGES, (num_workers, batch_size, prefetch_factor), strict=True)
+    given: dict[str, Any] = {name: int(value) for name, value in counts if value is not None}
     if loader == "dlviz" and settings.loader == "torch" and settings.prefetch_factor == 2:
         settings = replace(settings, prefetch_factor=None)  # torch's default becomes ours
     if loader not in (None, settings.loader) and settings.num_workers and not settings.stream:
@@ -93,6 +94,8 @@ def _regrouped(costs: Costs, batch_size: int) -> Costs:
     """For a dataset that loads whole batches: take each call's cost to be even over its samples."""
     if batch_size == costs.count.max():
         return costs
+    if costs.count.sum() / batch_size > MOST_SAMPLES:
+        raise ValueError(f"batch_size={batch_size} makes over {MOST_SAMPLES:,} batches. Raise it.")
     before = np.concatenate([[0], costs.count.cumsum()])
     edges = np.append(np.arange(0, before[-1], batch_size), before[-1])
     cpu, wait = (
@@ -118,8 +121,10 @@ def with_work(epochs: list[Costs], step_seconds: Any, scales: Mapping[str, Any])
     if not isinstance(scales, Mapping):
         raise TypeError(f'stage_scale must be a dict such as {{"decode": 0.5}}, but is {scales!r}.')
     for name, value in [*scales.items(), ("step_seconds", step_seconds or 0)]:
-        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-            raise ValueError(f"{name} must be a number from 0 up, but is {value!r}.")
+        if not (isinstance(value, numbers.Real) and not value < 0 and value <= MOST_SECONDS):
+            raise ValueError(
+                f"{name} must be a number from 0 to {MOST_SECONDS:,}, but is {value!r}."
+            )
         if name in scales and name not in known:
             raise ValueError(
                 f"There is no stage {name!r} to scale. This timeline has {known or 'none'}; "
@@ -139,7 +144,9 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
         if not settings.num_workers:
             Replay(costs, settings, clock, log).run()
         elif settings.loader == "torch" or settings.stream:
-            TorchReplay(costs, settings, clock, log).run()
+            enough = math.ceil(len(costs.keys) / settings.num_workers)  # to deal out every batch
+            depth = min(settings.prefetch_factor or 2, enough)
+            TorchReplay(costs, replace(settings, prefetch_factor=depth), clock, log).run()
         else:
             replay = OurReplay(costs, settings, clock, log)
             replay.history = history

@@ -1,6 +1,9 @@
 """On the simulator's clock, so every figure here is exact and repeatable."""
 
+import itertools
+import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -49,6 +52,14 @@ def test_settings_that_are_left_out_stay():
     assert simulate(first, num_workers=1).to_frame().batch.max() == 19
 
 
+@pytest.mark.parametrize("loader", ["torch", "dlviz"])
+def test_the_largest_settings_get_an_answer(loader):
+    timeline = simulate([1, 2, 3], loader=loader, num_workers=4096, prefetch_factor=10**6)
+    settings = replace(timeline._tables.settings, prefetch_factor=10**12)  # as if measured
+    measured = Timeline(replace(timeline._tables, settings=settings))
+    assert (timeline.duration, simulate(measured).duration) == pytest.approx((3, 3))
+
+
 def test_what_if_a_stage_took_half_as_long():
     measured = Timeline.load(FIXTURES / "timeline_v1.json")
     before, after = (simulate(measured, stage_scale={"read": n}).to_frame() for n in (1, 0.5))
@@ -92,12 +103,24 @@ def test_wrong_history_costs_next_to_nothing():
         (0.1, {}, "Pass a Timeline, or a list"),
         ([], {}, "Pass a Timeline, or a list"),
         ([1, -1], {}, "Sample 1 takes -1"),
+        ("123", {}, "Pass a Timeline, or a list"),
+        ([10**400], {}, "Pass a Timeline, or a list"),
+        ([1e308], {}, "Sample 0 takes 1e"),
+        ([math.nan], {}, "Sample 0 takes nan"),
+        (range(10**12), {}, "at most 1,000 samples"),
+        (itertools.repeat(0.01), {}, "at most 1,000 samples"),
+        ([1], {"num_workers": 10**6}, "num_workers must be .* to 4,096"),
+        ([1], {"prefetch_factor": 10**9}, "prefetch_factor must be .* to 1,000,000"),
+        ([1], {"batch_size": 10**30}, "batch_size must be"),
+        ([1], {"step_seconds": 10**400}, "step_seconds must be"),
+        ([1], {"step_seconds": math.nan}, "step_seconds must be"),
         ([1], {"loader": "spdl"}, "loader must be"),
         ([1], {"in_order": "false"}, "in_order must be"),
         ([1], {"batch_size": 0}, "batch_size must be"),
         ([1], {"step_seconds": -1}, "step_seconds must be"),
     ],
 )
-def test_bad_arguments_are_named(source, settings, message):
+def test_bad_arguments_are_named(source, settings, message, monkeypatch):
+    monkeypatch.setattr(costs, "MOST_SAMPLES", 1000)
     with pytest.raises((TypeError, ValueError), match=message):
         simulate(source, **settings)
