@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from matplotlib.patches import Patch
 
 from ..timeline.record import Timeline
 from . import scene
-from .figures import AS_TEXT, new_figure
-from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, Run
+from .figures import drawable, new_figure, text_style
+from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, Run, shorten
 
 WIDTH = 9.6  # inches
 TITLE_ROWS, HEIGHT = 1.5, 0.8  # in rows
@@ -66,11 +67,17 @@ def draw(runs: list[Run], ax: Axes) -> Figure:
             "va": "bottom",
             "size": 9.5,
             "transform": ax.get_yaxis_transform(),
-            **AS_TEXT,
+            **text_style(run.title),
         }
-        title = ax.text(0, top - 0.1, run.title + "   " * bool(run.title), weight="bold", **style)
+        label = shorten(drawable(run.title), 72) + "   " * bool(run.title)
+        title = ax.text(0, top - 0.1, label, weight="bold", **style)
         ax.annotate(
-            run.headline, (1, 0), xycoords=title, va="bottom", size=9.5, **AS_TEXT
+            drawable(run.headline),
+            (1, 0),
+            xycoords=title,
+            va="bottom",
+            size=9.5,
+            **text_style(run.headline),
         ).set_in_layout(False)
     ax.set(xlim=(0, end * 1.005), ylim=(layout.height, 0), xlabel="seconds")
     ax.set_yticks(list(ticks), list(ticks.values()), size=8.5)
@@ -126,19 +133,21 @@ def _draw_links(ax: Axes, run: Run, middles: np.ndarray, end: float) -> None:
     """Write each awaited sample's name on the loop's wait, if it fits, and join the two."""
     taken: list[tuple[float, float]] = []
     for link in run.links:
-        fits = link.end - link.start > end * (len(link.name) + 0.5) / 125
+        name = drawable(link.name)
+        width = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in name)
+        fits = link.end - link.start > end * (width + 0.5) / 125
         if fits and all(link.end <= start or stop <= link.start for start, stop in taken):
             taken.append((link.start, link.end))
             ax.text(
                 (link.start + link.end) / 2,
                 middles[run.loop],
-                link.name,
+                name,
                 size=7.5,
                 color="black",
                 ha="center",
                 va="center_baseline",
                 clip_on=True,
-                **AS_TEXT,
+                **text_style(name),
             )
             ax.plot(
                 [link.end] * 2,

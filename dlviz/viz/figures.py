@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import sys
 from typing import Any
 
+from matplotlib import font_manager, rcParams
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from ..timeline.tables import printable
 
 DPI = 96
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label is never mathematics
@@ -32,6 +37,42 @@ def new_figure(width: float, height: float, *, managed: bool = True) -> Figure:
     figure = Picture(**options)
     FigureCanvasAgg(figure)
     return figure
+
+
+def drawable(text: str) -> str:
+    """Escape the characters that no font has, so that labels differ where boxes would not."""
+    return "".join(c if _family(c) is not None else ascii(c)[1:-1] for c in printable(text))
+
+
+def text_style(*texts: str) -> dict[str, Any]:
+    """Return the options to draw a user's text: as text, in fonts that have its characters."""
+    others = sorted(filter(None, map(_family, set("".join(texts)))))
+    return {**AS_TEXT, "family": [*rcParams["font.family"], *dict.fromkeys(others)]}
+
+
+def _family(character: str) -> str | None:
+    """Return a font family that has this character: "" for the default, None if there is none."""
+    default = font_manager.findfont(font_manager.FontProperties())
+    if character == "\n" or font_manager.get_font(default).get_char_index(ord(character)):
+        return ""
+    return next((name for name, codes in _fonts() if ord(character) in codes), None)
+
+
+@functools.cache
+def _fonts() -> list[tuple[str, set[int]]]:
+    """Return each family's characters, with those that have a bold face and no serifs first."""
+    manager = font_manager.fontManager
+    for path in set(font_manager.findSystemFonts()) - {each.fname for each in manager.ttflist}:
+        with contextlib.suppress(OSError, RuntimeError):  # such as a bitmap font
+            manager.addfont(path)  # matplotlib's cache misses a font that was installed after it
+    bold = {each.name for each in manager.ttflist if each.weight == 700}
+    names = {each.name for each in manager.ttflist if not each.name.startswith("Last Resort")}
+    paths = {each.name: each.fname for each in manager.ttflist if each.style == "normal"}
+    fonts = []
+    for name in sorted(names & paths.keys(), key=lambda n: (n not in bold, "Sans" not in n, n)):
+        with contextlib.suppress(OSError, RuntimeError):  # it may have been removed since
+            fonts.append((name, set(font_manager.get_font(paths[name]).get_charmap())))
+    return fonts
 
 
 def png(figure: Figure) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..timeline.record import Timeline, headline, is_slow, name_key, samples_at, span, tables_of
-from ..timeline.tables import MAIN, Tables, lengths, total_until
+from ..timeline.tables import MAIN, Tables, lengths, printable, total_until
 
 MOST_BARS = 12_000  # in a whole scene
 MOST_TEXT = 600_000  # bytes of tooltips, likewise
@@ -92,6 +92,7 @@ def _offsets(runs: list[Tables]) -> list[float]:
 
 
 def shorten(text: str, most: int) -> str:
+    text = printable(text)
     return text if len(text) <= most else f"{text[: most // 3]}…{text[1 - most + most // 3 :]}"
 
 

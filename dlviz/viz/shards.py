@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -16,11 +16,11 @@ from matplotlib.patches import Patch
 
 from ..samplers import nesting
 from ..timeline.record import plural
-from .figures import AS_TEXT, new_figure
+from .figures import drawable, new_figure, text_style
 from .scene import KINDS, shorten
 
 MOST_ITEMS = 5_000_000  # from one sampler
-MOST_COLUMNS = 400
+MOST_COLUMNS, MOST_RANKS = 400, 4096
 COLOURS = {
     "": "#00000000",
     "once": KINDS["sample"],
@@ -34,8 +34,9 @@ def plot_shards(samplers: Iterable[Any] | Mapping[str, Any]) -> Figure:
     """Draw who gets which index in one epoch, mark duplicates and gaps, and print the counts.
 
     Args:
-        samplers: One sampler or batch sampler for each rank, in a list or by label. A gap is an
-            index that no rank gets, among the `indices` or the dataset that the samplers hold.
+        samplers: A sampler, batch sampler or sequence of indices for each rank, in order or by
+            label. A gap is an index that no rank gets, among
+            the `indices` or the dataset that the samplers hold.
     """
     labelled = _labelled(samplers)
     shards = {label: _read(sampler) for label, sampler in labelled.items()}
@@ -59,14 +60,16 @@ def plot_shards(samplers: Iterable[Any] | Mapping[str, Any]) -> Figure:
     for row, shard in enumerate([*shards.values(), columns]):
         marks = [min(counts[key], DUPLICATE) or GAP for key in shard]
         np.maximum.at(grid[row], [column_of[key] for key in shard], marks)
-    names = [f"{label} ({len(shard):,})" for label, shard in shards.items()]
+    names = [f"{shorten(drawable(label), 40)} ({len(shard):,})" for label, shard in shards.items()]
     return _draw(grid, [*names, "all ranks"], columns, summary)
 
 
 def _draw(grid: np.ndarray, names: list[str], columns: list[Any], summary: str) -> Figure:
-    figure, (rows, width) = new_figure(9.6, 1.0 + 0.27 * len(grid)), grid.shape
+    figure, (rows, width) = new_figure(9.6, 1.0 + 0.27 * min(len(grid), 65)), grid.shape
     ax = figure.subplots()
-    edges: dict[str, Any] = {"edgecolors": "white", "linewidth": 1} if width <= 100 else {}
+    edges: dict[str, Any] = (
+        {"edgecolors": "white", "linewidth": 1} if max(grid.shape) <= 100 else {}
+    )
     ax.pcolormesh(
         np.arange(width + 1) - 0.5,
         np.arange(rows + 1) - 0.5,
@@ -78,21 +81,18 @@ def _draw(grid: np.ndarray, names: list[str], columns: list[Any], summary: str) 
     )
     ax.axhline(rows - 1.5, color="grey", linewidth=0.8)
     ax.set(ylim=(rows - 0.5, -0.5), xlabel="index")
-    ax.set_yticks(range(rows), names, size=9, **AS_TEXT)
+    shown = range(rows - 1, -1, -math.ceil(rows / 65))
+    ax.set_yticks(shown[::-1], [names[row] for row in shown[::-1]], size=9, **text_style(*names))
     every = 1 if width <= 30 else -(-width // 15)
     ticks = range(0, width if columns else 0, every)
-    ax.set_xticks(
-        ticks,
-        [shorten(str(columns[-(-x * len(columns) // width)]), 12) for x in ticks],
-        size=8,
-        **AS_TEXT,
-    )
+    keys = [shorten(drawable(str(columns[-(-x * len(columns) // width)])), 12) for x in ticks]
+    ax.set_xticks(ticks, keys, size=8, **text_style(*keys))
     ax.set_title(summary, loc="left", size=10, weight="bold")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    keys = [Patch(color=colour, label=name) for name, colour in COLOURS.items() if name]
+    patches = [Patch(color=colour, label=name) for name, colour in COLOURS.items() if name]
     ax.legend(
-        handles=keys,
+        handles=patches,
         loc="lower right",
         bbox_to_anchor=(1, 1),
         ncols=3,
@@ -108,14 +108,22 @@ def _labelled(samplers: Any) -> dict[str, Any]:
     if isinstance(samplers, Mapping):
         labelled = {str(label): each for label, each in samplers.items()}
     else:
-        found = list(itertools.islice(samplers, 4096)) if isinstance(samplers, Iterable) else []
-        labelled = {f"rank {rank}": each for rank, each in enumerate(found)}
-    if not labelled or not all(isinstance(each, Iterable) for each in labelled.values()):
+        found = samplers if _has_items(samplers) else []
+        labelled = {
+            f"rank {n}": each for n, each in zip(range(MOST_RANKS + 1), found, strict=False)
+        }
+    if not labelled or not all(map(_has_items, labelled.values())):
         raise TypeError(
             "plot_shards needs one sampler for each rank, as in "
             "[MySampler(..., num_replicas=4, rank=rank) for rank in range(4)]."
         )
+    if len(labelled) > MOST_RANKS:
+        raise ValueError(f"plot_shards draws at most {MOST_RANKS:,} ranks. Pass fewer.")
     return labelled
+
+
+def _has_items(each: Any) -> bool:
+    return isinstance(each, Iterable) and not isinstance(each, str) and getattr(each, "ndim", 1) > 0
 
 
 def _read(sampler: Any) -> list[Any]:
@@ -123,7 +131,7 @@ def _read(sampler: Any) -> list[Any]:
     indices: list[Any] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has given the same order twice")
-        for item in copy.copy(sampler) if hasattr(sampler, "set_epoch") else sampler:
+        for item in copy.copy(sampler) if hasattr(sampler, "set_epoch") else _plain(sampler):
             item = _plain(item)
             indices += map(_plain, item) if isinstance(item, (list, tuple, range)) else [item]
             if len(indices) > MOST_ITEMS:
@@ -141,7 +149,8 @@ def _plain(item: Any) -> Any:
 def _expected(sampler: Any) -> set[Any]:
     """Return the indices that a sampler is meant to cover, as far as its attributes say."""
     for layer in nesting.layers(getattr(sampler, "wrapped", sampler)):
-        if (indices := getattr(layer, "indices", None)) is not None:
+        indices: Any = getattr(layer, "indices", None)
+        if _has_items(indices):  # a tensor's is a method
             return set(map(_plain, _plain(indices)))
         for name in "dataset", "data_source", "weights":
             if hasattr(getattr(layer, name, None), "__len__"):

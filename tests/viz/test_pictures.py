@@ -1,15 +1,19 @@
 import base64
 import io
+import itertools
 import json
 from dataclasses import replace
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from dlviz import DistributedSubsetSampler, Timeline, animate, explore, gantt, plot_shards, simulate
-from dlviz.viz import scene
+from dlviz.viz import figures, scene
 from dlviz.viz.figures import png
 from tests.helpers import FIXTURES, python
 
@@ -37,6 +41,30 @@ def test_a_chart_goes_on_the_users_axes():
 def test_labels_are_never_mathematics():
     label = r"$\nonsense{$ <b>"
     assert png(gantt({label: STALL})) and png(plot_shards({label: [label]}))
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+@pytest.mark.parametrize(
+    "text", ["caf\udce9.jpg", "a\0\t\r\x1b", "猫の写真 고양이", "🐈\U0010fffd"]
+)
+def test_any_text_is_drawn_wherever_it_turns_up(text, caplog):
+    tables = Timeline.load(FIXTURES / "timeline_v1.json")._tables
+    values = [{text: text} if isinstance(each, dict) else text for each in [*tables.values, ""]]
+    samples, settings = tables.samples.copy(), replace(tables.settings, device=text)
+    samples["key"] = -len(values)
+    timeline = Timeline(replace(tables, values=values, samples=samples, settings=settings))
+    for figure in gantt({text: timeline}), plot_shards({text: [text]}):
+        figure.savefig(file := io.BytesIO(), format="svg")
+        assert png(figure) and ElementTree.fromstring(file.getvalue()) is not None
+    player = animate({text: timeline})
+    assert (player.scene + repr(player) + repr(timeline) + explore(timeline)._player.scene).encode()
+    assert not caplog.records
+
+
+def test_text_is_escaped_only_where_no_font_has_it(monkeypatch):
+    monkeypatch.setattr(figures, "_fonts", lambda: [("Some Sans", {ord("猫")})])
+    assert figures.drawable("é猫犬\udce9") == r"é猫\u72ac\udce9"
+    assert figures.text_style("é猫")["family"] == ["sans-serif", "Some Sans"]
 
 
 def test_ranks_share_the_wall_clock_and_other_runs_start_together():
@@ -118,9 +146,29 @@ def test_plot_shards_counts_for_anyones_samplers(make, counts, capsys):
 
 
 @pytest.mark.parametrize(
+    "shards",
+    [
+        torch.arange(12).chunk(4),
+        torch.arange(12).view(4, 3),
+        torch.arange(12).view(4, 3, 1),
+        np.array_split(np.arange(12), 4),
+        np.arange(12).reshape(4, 3),
+        (iter(each) for each in torch.arange(12).chunk(4)),
+        [SubsetRandomSampler(each) for each in torch.arange(12).chunk(4)],
+    ],
+)
+def test_shards_in_any_container(shards, capsys):
+    plot_shards(shards)
+    assert "of 12 indices: 0 duplicates, 0 gaps; per rank 3, 3, 3, 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: gantt([STALL]), "needs a Timeline"),
+        (lambda: plot_shards(torch.arange(4)), "one sampler for each rank"),
+        (lambda: plot_shards(["ab", "cd"]), "one sampler for each rank"),
+        (lambda: plot_shards(itertools.repeat([0])), "at most 4,096 ranks"),
         (lambda: animate({}), "at least one timeline"),
         (lambda: plot_shards(DistributedSubsetSampler([1])), "one sampler for each rank"),
     ],
