@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import os
 import platform
 import sys
@@ -19,7 +20,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..loader import system
+from ..timeline.files import check_fields
 from ..timeline.record import plural
+from ..timeline.tables import printable
 from . import devices
 
 if TYPE_CHECKING:
@@ -28,6 +31,22 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "dlviz benchmark", 1
 PACKAGES = "dlviz-torch", "numpy", "pillow", "torchdata", "spdl"
+MOST_BYTES = 2**24  # in a file, which is about 50,000 runs
+
+# What each part of a file must hold, in the form that `check_fields` takes
+TEXT, PART, NONE = ([str],), ([dict],), type(None)
+COUNT, POSITIVE = ([int], 0, 1e18), ([int], 1, 1e18)
+SECONDS, BYTES = ([float, int], 0, 1e9), ([int, float, NONE], 0, 1e18)
+FILE: dict[str, Any] = {"date": TEXT, "runs": ([list],), "complete": ([bool],)} | dict.fromkeys(
+    ["machine", "versions", "parameters", "limits"], PART
+)
+MACHINE = {"device": TEXT, "cores": ([float, int], 0.001, 2**16)} | dict.fromkeys(
+    ["memory_bytes", "shared_memory_bytes"], ([int, float, NONE], 0, math.inf)
+)
+PARAMETERS = {"workload": TEXT, "samples": COUNT, "batch_size": POSITIVE, "repeats": POSITIVE}
+RUN = {"loader": TEXT, "workers": COUNT, "round": COUNT}
+TIMED = {"first": PART, "later": PART, "peak_bytes": BYTES, "device_bytes": BYTES}
+EPOCH = {"seconds": ([float, int], 1e-9, 1e9), "waiting": SECONDS, "busy": SECONDS}
 
 
 class Row(NamedTuple):
@@ -99,22 +118,32 @@ class Results:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Results:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ValueError(
+                f"{path} is too large for benchmark results: over {MOST_BYTES:,} bytes."
+            )
         try:
-            whole = json.loads(Path(path).expanduser().read_bytes())
-            kind, version = whole.pop("format"), whole.pop("version")
-            if kind == FORMAT and version <= VERSION:
-                repr(results := cls(**whole))  # which reads every field
-                return results
-        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            whole = json.loads(data)
+            kind, version = whole.pop("format"), whole.pop("version", None)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             kind = None
-        if kind == FORMAT:
+        if kind != FORMAT:
+            raise ValueError(f"{path} is damaged, or holds no dlviz benchmark results.")
+        if type(version) is int and version > VERSION:
             raise ValueError(f"{path} has format version {version}. Upgrade dlviz to read it.")
-        raise ValueError(f"{path} is damaged, or holds no dlviz benchmark results.")
+        try:
+            check_fields({"version": version}, {"version": ([int], 1, VERSION)})
+            _check(whole)
+            return cls(**whole)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}. Copy it again, or rerun.") from None
 
     @property
     def title(self) -> str:
         cores = self.machine["cores"]
-        return (
+        return printable(
             f"{self.parameters['workload']} on {self.machine['device']}, "
             f"{cores:g} core{'s' * (cores != 1)}"
         )
@@ -163,7 +192,21 @@ class Results:
             lines.append("  ".join(texts))
         failures = {(r["loader"], r["workers"]): r["error"] for r in self.runs if "error" in r}
         lines += [f"{name} with {n} workers failed: {why}" for (name, n), why in failures.items()]
-        return "\n".join(lines)
+        return printable("\n".join(lines))
+
+
+def _check(whole: dict[str, Any]) -> None:
+    check_fields(whole, FILE)
+    check_fields(whole["machine"], MACHINE)
+    check_fields(whole["parameters"], PARAMETERS)
+    check_fields(whole["versions"], dict.fromkeys(["torch", *whole["versions"]], TEXT))
+    limits = {f"limits[{workers}]": each for workers, each in whole["limits"].items()}
+    for number, run in enumerate(whole["runs"]):
+        check_fields({f"runs[{number}]": run}, {f"runs[{number}]": PART})
+        check_fields(run, RUN | ({"error": TEXT} if "error" in run else TIMED))
+        for epoch in () if "error" in run else ("first", "later"):
+            check_fields(run[epoch], EPOCH)
+        check_fields(limits, {f"limits[{run['workers']}]": ([float, int, NONE], 0, 1e9)})
 
 
 def _cells(row: Row, stock: float | None, limit: float | None) -> dict[str, str]:

@@ -6,7 +6,8 @@ import textwrap
 
 from matplotlib.figure import Figure
 
-from ..viz.figures import AS_TEXT, new_figure
+from ..viz.figures import drawable, new_figure, text_style
+from ..viz.scene import shorten
 from .contenders import CONTENDERS
 from .results import Results
 
@@ -16,6 +17,8 @@ MARKERS = "os^vDP*X<>p"
 
 def plot_throughput(*results: Results) -> Figure:
     """Draw a panel for each result, on one scale. A whisker spans the fastest and slowest run."""
+    if not results or not all(isinstance(each, Results) for each in results):
+        raise TypeError("plot_throughput needs results, as in plot_throughput(Results.load(path)).")
     figure = new_figure(min(3 + 4.4 * len(results), 16), 3.6)
     axes = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     lines, styles = {}, list(CONTENDERS)
@@ -40,10 +43,12 @@ def plot_throughput(*results: Results) -> Figure:
             )
         ax.set_xticks(range(len(counts)), map(str, counts))
         ax.set(xlabel="workers", xlim=(-0.3, max(len(counts), 1) - 0.7))
-        ax.set_title(textwrap.fill(each.title, 48), loc="left", size=10, **AS_TEXT)
+        title = textwrap.fill(drawable(each.title), 48, max_lines=4)
+        ax.set_title(title, loc="left", size=10, **text_style(title))
         ax.spines[["top", "right"]].set_visible(False)
     axes[0].set(ylabel="samples a second", ylim=(0, None))
-    legend = figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    labels = [shorten(drawable(name), 40) for name in lines]
+    legend = figure.legend(lines.values(), labels, loc="outside right center", frameon=False)
     for text in legend.get_texts():
-        text.set(**AS_TEXT)
+        text.set(**text_style(*labels))
     return figure

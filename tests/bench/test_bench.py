@@ -209,3 +209,56 @@ def test_bad_files_are_named(change, message, tmp_path):
     )
     with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
         Results.load(path)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "version",
+        "date",
+        "complete",
+        "runs",
+        "machine.cores",
+        "machine.device",
+        "versions.torch",
+        "parameters.samples",
+        "parameters.repeats",
+        "parameters.batch_size",
+        "parameters.workload",
+        "limits.2",
+        "runs.0.workers",
+        "runs.0.loader",
+        "runs.0.peak_bytes",
+        "runs.5.later.seconds",
+        "runs.5.first.waiting",
+    ],
+)
+def test_a_bad_field_is_named(place, tmp_path):
+    *parents, name = place.split(".")
+    for value in -1, float("nan"), float("inf"), [0]:
+        part = whole = json.loads(STORED.read_text())
+        for parent in parents:
+            part = part[int(parent) if parent.isdigit() else parent]
+        part[name] = value
+        (tmp_path / "bad.json").write_text(json.dumps(whole))
+        with pytest.raises(ValueError, match=rf"damaged: \S*{name}\S* must be"):
+            Results.load(tmp_path / "bad.json")
+
+
+def test_a_nested_or_huge_file_is_refused(tmp_path):
+    (path := tmp_path / "bad.json").write_text("[" * 10**6)
+    with pytest.raises(ValueError, match="damaged"):
+        Results.load(path)
+    os.truncate(path, 2**25)
+    with pytest.raises(ValueError, match="too large"):
+        Results.load(path)
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_results_with_any_text_print_and_draw(tmp_path):
+    text = (
+        STORED.read_text().replace("forum", r"猫\udce9\u001b").replace('r": "torch', r'r": "\udce9')
+    )
+    (tmp_path / "run.json").write_text(text, "utf-8-sig")
+    results = Results.load(tmp_path / "run.json")
+    assert r"猫\udce9\x1b".encode() in repr(results).encode() and png(plot_throughput(results))
