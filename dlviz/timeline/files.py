@@ -171,18 +171,19 @@ def check_fields(found: Any, fields: dict[str, tuple[Any, ...]]) -> None:
 def _read(path: Path) -> str:
     """Return the text from the tables on. The events before them are neither kept nor parsed."""
     foreign = f"{path} is not a dlviz timeline. Timeline.load reads what timeline.save writes."
-    text, tail, size = "", "", 0
+    kept: list[str] = []
+    tail, size, step = "", 0, 2**20
     with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
             file = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace", "")
-            while size <= MOST_BYTES and (chunk := file.read(2**20)):
+            while size <= MOST_BYTES and (chunk := file.read(step)):
                 if not size and not chunk.lstrip().startswith("{"):
                     raise ValueError(foreign)
-                if not text and (key := re.search(r'"dlviz"\s*:\s*\{', tail + chunk)):
-                    text = key.string[key.end() - 1 :]
-                elif text and len(text) < MOST_BYTES // 4:
-                    text += chunk
+                if not kept and (key := re.search(r'"dlviz"\s*:\s*\{', tail + chunk)):
+                    kept.append(key.string[key.end() - 1 :])
+                elif kept and len(kept) * step <= MOST_BYTES // 4:
+                    kept.append(chunk)
                 size, tail = size + len(chunk), (tail + chunk[-256:])[-256:]
         except (EOFError, gzip.BadGzipFile, zlib.error):
             tail = ""
@@ -193,9 +194,9 @@ def _read(path: Path) -> str:
         )
     if not tail.rstrip().endswith("}"):
         raise ValueError(f"{path} is truncated or damaged. Save or copy it again.")
-    if not text:
+    if not kept:
         raise ValueError(foreign)
-    return text
+    return "".join(kept)
 
 
 def _first_strings(text: str) -> str:
