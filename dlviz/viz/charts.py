@@ -69,7 +69,8 @@ def draw(runs: list[Run], ax: Axes) -> Figure:
             "transform": ax.get_yaxis_transform(),
             **text_style(run.title),
         }
-        label = shorten(drawable(run.title), 72) + "   " * bool(run.title)
+        label = drawable(run.title)
+        label = label and shorten(label, 72 * len(label) // _width(label)) + "   "
         title = ax.text(0, top - 0.1, label, weight="bold", **style)
         ax.annotate(
             drawable(run.headline),
@@ -105,6 +106,10 @@ def draw(runs: list[Run], ax: Axes) -> Figure:
     return ax.figure.figure
 
 
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+
+
 def _draw_bars(ax: Axes, run: Run, middles: np.ndarray, heights: np.ndarray, end: float) -> None:
     rows, kinds, starts, ends, fills = np.array([bar[:5] for bar in run.bars]).reshape(-1, 5).T
     rows, pixel = rows.astype(int), end / 850
@@ -134,8 +139,7 @@ def _draw_links(ax: Axes, run: Run, middles: np.ndarray, end: float) -> None:
     taken: list[tuple[float, float]] = []
     for link in run.links:
         name = drawable(link.name)
-        width = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in name)
-        fits = link.end - link.start > end * (width + 0.5) / 125
+        fits = link.end - link.start > end * (_width(name) + 0.5) / 125
         if fits and all(link.end <= start or stop <= link.start for start, stop in taken):
             taken.append((link.start, link.end))
             ax.text(
