@@ -222,7 +222,7 @@ def _values(text: str, most: int) -> list[Any]:
     count, quoted = 0, np.array([False])
     for part in np.split(marks, range(2**20, len(marks), 2**20)):
         quoted = np.logical_xor.accumulate(part == ord('"')) ^ quoted[-1]
-        count += np.bincount(part[~quoted], minlength=256)[list(b"[{,")] @ [3, 6, 2]
+        count += int(np.bincount(part[~quoted], minlength=256)[list(b"[{,")] @ [3, 6, 2])
         if count > most:
             raise ValueError("values holds more keys and notes than a trace can")
     del bare, marks
@@ -279,8 +279,8 @@ def _check(tables: Tables) -> None:
                 row = good.argmin()
                 raise ValueError(f"{column} is {table[column][row]} in row {row} of {name}")
     keys, stages = tables.samples["key"], tables.stages
-    kinds = np.array([{str: 1, dict: 2}.get(type(each), 0) for each in tables.values])
-    if (kinds[stages["name"]] != 1).any() or (kinds[stages["notes"]] != 2).any():
+    kinds = np.array([type(each) for each in tables.values])
+    if set(kinds[stages["name"]]) - {str} or set(kinds[stages["notes"]]) - {dict}:
         raise ValueError("a stage's name or notes are wrong")
-    if (kinds[~keys[keys < 0]] == 2).any():
+    if dict in set(kinds[~keys[keys < 0]]):
         raise ValueError("a sample's key is wrong")
