@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..samplers.frameworks import watch_for_accelerate
 from .arguments import arguments_of
 from .course import Course
 from .epoch import Epoch, Skipped
@@ -38,6 +39,8 @@ class UnorderedLoader(DataLoader[T_co]):
         split_batches: Whether one batch's samples may load in several workers. By default they
             may only under `default_collate`, since another `collate_fn` could tell the difference.
     """
+
+    in_order = watch_for_accelerate("in_order")
 
     def __init__(
         self,

@@ -86,6 +86,17 @@ CHECKS = """
             if name == "sampler":
                 found["sampler"][1] = train(kind, name, 1)
     found["no epoch"] = complaints(NoEpoch, "sampler", per_epoch + 1)
+
+    class Skipping(LoaderTrainer):
+        get_resumed_dataloader = Trainer.get_resumed_dataloader
+
+    class Prepared(Trainer):
+        def get_train_dataloader(self):
+            loader = UnorderedLoader(dataset[:4], collate_fn=self.data_collator)
+            return self.accelerator.prepare(loader)
+
+    found["skipping"] = complaints(Skipping, "loader", per_epoch + 1)
+    found["prepared"] = complaints(Prepared, "prepared")
     makers = DistributedSubsetSampler, DistributedWeightedSampler, DistributedSamplerWrapper
     found["twice"] = [complaints(sharded(make), "twice") for make in makers]
     with open(f"{trainer.args.process_index}.json", "w") as file:
@@ -128,3 +139,9 @@ def test_sharding_twice_is_refused(ranks):
 
 def test_a_resume_that_loses_the_epoch_warns(ranks):
     assert ("has not been given the epoch" in ranks[0]["no epoch"]) == (len(ranks) > 1)
+
+
+def test_a_loader_that_accelerate_replaces_warns(ranks):
+    for found in ranks:
+        assert re.search("plain DataLoader.*lose and repeat.*load_state_dict", found["skipping"])
+        assert re.search("plain DataLoader.*and not the loader", found["prepared"])
