@@ -90,7 +90,7 @@ class Course:
         batches = order.Order(
             sampler,
             batched=loader.batch_sampler is not None,
-            as_lists=not datasets.loads_whole_batches(loader.dataset),
+            dataset=loader.dataset,
             seed=mix("sampler", self.seed, progress.epoch),
             progress=progress,
             verify=self.loaded is not None and self.loaded.rank == rank,

@@ -12,15 +12,15 @@ from ..batching import BatchIndexed
 WRAPPERS = Subset, BatchIndexed
 
 
-def _is_plain_subset(dataset: Any) -> bool:
-    return isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__
+def under_subsets(dataset: Any) -> Any:
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        dataset = dataset.dataset
+    return dataset
 
 
 def loads_whole_batches(dataset: Any) -> bool:
     """Say whether `__getitems__` does real work. A `Subset` has one in any case."""
-    while _is_plain_subset(dataset):
-        dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
+    return bool(getattr(under_subsets(dataset), "__getitems__", None))
 
 
 def underlying_key(dataset: Any, key: Any) -> Any:

@@ -106,7 +106,7 @@ class Fetcher:
             end = min(job.failed) if job.failed and not self.skip else len(keys)
             places = [p for p in places if p < end and p not in samples and p not in job.failed]
         (_, first, keys), status, seed = job.batch, self.status, job.seeds.sample
-        seconds, start = [], perf_counter()
+        seconds, start = list[float](), perf_counter()
         status[LIMIT] = self.timeout
         for place in places:
             if status[STOP]:
@@ -119,8 +119,8 @@ class Fetcher:
                 result.failures[place] = Failure(error)
                 if not self.skip:
                     break
-            seconds.append((end := perf_counter()) - start)
-            start = end
+            seconds.append((now := perf_counter()) - start)
+            start = now
         result.places, result.seconds = places[: len(seconds)], seconds
         return samples
 

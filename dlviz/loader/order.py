@@ -16,6 +16,8 @@ from torch.utils import data
 from ..samplers.randomness import PrivateGlobals
 from ..samplers.subset import DistributedSubsetSampler
 from ..samplers.weighted import DistributedWeightedSampler
+from ..batching.dataset import BatchIndexed, batch_keys
+from . import datasets
 from .datasets import plain_key
 from .fetch import Batch
 from .progress import Progress
@@ -38,12 +40,14 @@ class Order:
         self,
         sampler: Any,
         batched: bool,
-        as_lists: bool,
+        dataset: Any,
         seed: int,
         progress: Progress,
         verify: bool,
     ) -> None:
-        self._batched, self._as_lists, self._progress = batched, as_lists, progress
+        self._batched, self._dataset, self._progress = batched, dataset, progress
+        self._as_lists = not datasets.loads_whole_batches(dataset)
+        self._takes_masks = isinstance(datasets.under_subsets(dataset), BatchIndexed)
         detached = _off_the_globals(sampler, seed)
         self._sampler = sampler if detached is None else detached
         self._globals = PrivateGlobals(seed) if detached is None else contextlib.nullcontext()
@@ -121,6 +125,8 @@ class Order:
         # Always a copy, since a sampler may refill the list that it yielded.
         if not self._batched:
             return [copy.copy(item) if isinstance(item, list) else item]
+        if self._takes_masks and hasattr(item, "__len__"):
+            return batch_keys(item, self._dataset)
         if isinstance(item, torch.Tensor) and not self._as_lists:
             return item.clone()
         try:

@@ -81,7 +81,7 @@ class _Unpickler(pickle.Unpickler):
 
 def dumps(value: Any, on_buffer: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     """Pickle `value`. A buffer for which `on_buffer` returns False is left out."""
-    file, buffers = io.BytesIO(), []
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(file, 5, True, buffers.append)
     pickler.dump(value)
     parts = file.getvalue(), buffers, tensors.to_buffers(pickler.tensors)

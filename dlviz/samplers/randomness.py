@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import random
 from collections.abc import Callable
@@ -17,7 +18,7 @@ seed_torch = torch.default_generator.manual_seed  # torch.manual_seed is 50 time
 
 _python: Any = random.seed.__self__  # type: ignore[attr-defined]
 _python_in_c: Any = super(random.Random, _python)
-_GETTERS = (
+_GETTERS: Any = (
     torch.default_generator.get_state,
     _python_in_c.getstate,
     partial(np.random.get_state, legacy=False),
@@ -59,7 +60,8 @@ def _swap(setters: tuple[Callable[..., Any], ...], values: Any, gauss_next: Any)
         partial(getattr, _python, "gauss_next"),
         partial(setattr, _python, "gauss_next", gauss_next),
     )
-    *states, old_gauss_next = list(map(methodcaller("__call__"), calls))[::2]
+    calls = [gc.disable, *calls, gc.enable if gc.isenabled() else gc.disable]  # it runs Python
+    *states, old_gauss_next = list(map(methodcaller("__call__"), calls))[1:-1:2]
     return states, old_gauss_next
 
 
