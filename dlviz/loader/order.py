@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from ..batching.dataset import BatchIndexed, batch_keys
 from ..samplers.randomness import PrivateGlobals
 from ..samplers.subset import DistributedSubsetSampler
 from ..samplers.weighted import DistributedWeightedSampler
-from ..batching.dataset import BatchIndexed, batch_keys
 from . import datasets
 from .datasets import plain_key
 from .fetch import Batch
