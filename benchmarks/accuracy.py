@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlviz
+from dlviz._common.machine import usable_cores
 from dlviz.bench import photos
 from dlviz.bench.synthetic import Computing, Ready, Waiting, compute, slow_start
-from dlviz.loader.system import usable_cores
 
 CORES = math.ceil(usable_cores())
 

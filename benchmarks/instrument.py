@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import dlviz
 from dlviz.bench import photos
 from dlviz.loader.schedule import Schedule
-from dlviz.timeline import simulation
+from dlviz.simulation import simulation
 from dlviz.viz.figures import png
 
 

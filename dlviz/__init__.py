@@ -6,15 +6,15 @@ The names in `__all__` are the public interface. Submodules are internal.
 from typing import TYPE_CHECKING, Any
 
 from .batching import BatchIndexed
-from .loader.interface import UnorderedLoader
-from .loader.probe import stage
+from .diagnosis.diagnose import diagnose
+from .events import stage
+from .loader.loader import UnorderedLoader
 from .samplers.subset import DistributedSubsetSampler
 from .samplers.weighted import DistributedWeightedSampler
 from .samplers.wrapper import DistributedSamplerWrapper
-from .timeline.diagnosis import diagnose
+from .simulation.simulation import simulate
 from .timeline.record import Timeline
-from .timeline.simulation import simulate
-from .timeline.tracing import profile, trace
+from .tracing.trace import profile, trace
 
 if TYPE_CHECKING:
     from .viz import animate, explore, gantt, plot_shards

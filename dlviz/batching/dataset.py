@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
+from .._common.datasets import Wrapper
 from . import rows
 from .carrier import Carrier
 
 INDEX_TYPES = {"list": "a list", "numpy": "a NumPy array", "tensor": "a tensor"}
 
 
-class BatchIndexed(Dataset[Any]):
+class BatchIndexed(Wrapper, Dataset[Any]):
     """Makes a loader call `dataset[indices]` once for each batch, and hand on what it returns.
 
         DataLoader(BatchIndexed(dataset), batch_sampler=mine)

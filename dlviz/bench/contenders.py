@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from ..batching import BatchIndexed
 from ..loader import internals
-from ..loader.interface import UnorderedLoader
+from ..loader.loader import UnorderedLoader
 from .workloads import Workload
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..batching import rows
+from .._common.batches import fields_of, rebuild
 
 
 def find(name: Any) -> torch.device:
@@ -47,8 +47,8 @@ def move(batch: Any, device: torch.device) -> Any:
         return batch.to(device, non_blocking=True)
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
-    fields = rows.fields_of(batch)
-    return rows.rebuild(batch, {k: move(v, device) for k, v in fields.items()}) if fields else batch
+    fields = fields_of(batch)
+    return rebuild(batch, {k: move(v, device) for k, v in fields.items()}) if fields else batch
 
 
 def synchronize(device: torch.device) -> None:

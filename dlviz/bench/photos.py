@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..loader.probe import stage
+from ..events import stage
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 SOURCES = "astronaut", "chelsea", "coffee", "hubble_deep_field", "retina", "rocket"  # CC0 or PD

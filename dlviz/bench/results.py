@@ -19,10 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..loader import system
-from ..timeline.files import check_fields
-from ..timeline.record import plural
-from ..timeline.tables import printable
+from .._common import machine
+from .._common.checks import check_fields
+from .._common.text import plural, printable
 from . import devices
 
 if TYPE_CHECKING:
@@ -77,12 +76,12 @@ class Results:
 
     @classmethod
     def begin(cls, plan: Plan, survey: Survey) -> Results:
-        machine = {
+        hardware = {
             "device": survey.device,
             "processor": devices.processor(),
-            "cores": system.usable_cores(),
-            "memory_bytes": system.memory_bytes(),
-            "shared_memory_bytes": system.shared_bytes(),
+            "cores": machine.usable_cores(),
+            "memory_bytes": machine.memory_bytes(),
+            "shared_memory_bytes": machine.shared_bytes(),
             "system": f"{platform.system()} {platform.machine()}",
         }
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -96,7 +95,7 @@ class Results:
         }
         del parameters["loaders_are_named"], parameters["output"]
         limits = {str(workers): seconds for workers, seconds in survey.limits.items()}
-        return cls(time.strftime("%Y-%m-%d"), machine, versions, parameters, limits)
+        return cls(time.strftime("%Y-%m-%d"), hardware, versions, parameters, limits)
 
     def keep(self, output: str | None, *, is_first: bool = False) -> None:
         """Write the file whole or not at all. An earlier file of that name is moved aside."""

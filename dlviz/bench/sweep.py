@@ -11,7 +11,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..timeline.record import Timeline, plural
+from .._common.text import plural
+from ..timeline.record import Timeline
 from . import isolation, trial
 from .contenders import CONTENDERS
 from .plan import Plan

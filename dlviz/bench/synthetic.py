@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..loader.probe import stage
+from ..events import stage
 
 
 def compute(seconds: float) -> None:

@@ -6,8 +6,8 @@ import textwrap
 
 from matplotlib.figure import Figure
 
+from .._common.text import shorten
 from ..viz.figures import drawable, new_figure, text_style
-from ..viz.scene import shorten
 from .contenders import CONTENDERS
 from .results import Results
 

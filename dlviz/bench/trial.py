@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..timeline.record import Timeline
-from ..timeline.tracing import trace
+from ..tracing.trace import trace
 from . import devices, workloads
 from .contenders import CONTENDERS, Setting
 from .plan import Plan

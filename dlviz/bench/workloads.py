@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from .._common import machine
 from ..batching import BatchIndexed
-from ..loader import system
 from . import models, photos
 from .models import Step
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
@@ -61,7 +61,7 @@ class Workload:
 
 
 def _photos(request: Request, train: bool = True) -> Workload:
-    folder, cores = photos.photo_folder(request.data_dir), math.ceil(system.usable_cores())
+    folder, cores = photos.photo_folder(request.data_dir), math.ceil(machine.usable_cores())
     names = photos.find_photos(folder)
     if request.data_dir is None:
         count = request.count(50 * cores if train else 600)
@@ -159,7 +159,7 @@ def _users_own(name: str, request: Request) -> Workload:
     kind = _NumberedMany if getattr(dataset, "__getitems__", None) else _Numbered
     numbered = kind(dataset, request.count(len(dataset)))
     collate = functools.partial(_collate_apart, *collate_fn) if collate_fn else default_collate
-    cores = math.ceil(system.usable_cores())
+    cores = math.ceil(machine.usable_cores())
     return Workload(numbered, 32, cores, step, collate, is_synthetic=False)
 
 

@@ -13,9 +13,9 @@ import torch
 from matplotlib.figure import Figure
 from torch.utils.data import DataLoader
 
-from ..loader.interface import UnorderedLoader
+from ..loader.loader import UnorderedLoader
+from ..simulation.simulation import simulate
 from ..timeline.record import Timeline
-from ..timeline.simulation import simulate
 from ..viz import gantt, plot_shards
 from .gallery import PATIENTS
 

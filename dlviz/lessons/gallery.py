@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from .._common import machine
 from ..bench.synthetic import Computing, Ready, Waiting, slow_start
-from ..loader import system
 from ..timeline.record import Timeline
-from ..timeline.tracing import trace
+from ..tracing.trace import trace
 
 
 class Patient(NamedTuple):
@@ -33,7 +33,7 @@ PATIENTS = {
 
 def examine(letter: str) -> Timeline:
     """Run one of the loaders A to G."""
-    cores = math.ceil(system.usable_cores())
+    cores = math.ceil(machine.usable_cores())
     options: dict[str, Any] = {"batch_size": 4, "num_workers": 2}
     dataset: Any
     step_seconds, epochs = 0.005, 1

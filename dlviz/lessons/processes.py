@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from ..loader import system
+from .._common import machine
 
 
 def prepare() -> None:
@@ -28,7 +28,7 @@ def prepare() -> None:
         )
     multiprocessing.set_start_method("fork", force=True)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    torch.set_num_threads(max(1, math.floor(system.usable_cores() / 2)))  # the rest is for workers
+    torch.set_num_threads(max(1, math.floor(machine.usable_cores() / 2)))  # the rest is for workers
 
 
 def torchrun(function: Callable[[], None], ranks: int) -> None:

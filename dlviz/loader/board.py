@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from . import system
+from .._common import machine
 from .heap import SMALL, Message, Region
 from .schedule import Allowance, Task
 from .system import SharedFile
@@ -31,7 +31,7 @@ ROOM, SLOTS, OLDEST, MOST_EARLY, WAITING, TURNS = range(6)  # for all
 
 class Board:
     def __init__(self, rows: int, workers: int) -> None:
-        self.__setstate__((rows, workers, SharedFile.create(system.memory_folder())))
+        self.__setstate__((rows, workers, SharedFile.create(machine.memory_folder())))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.tasks.shape[1], len(self.workers), self.file

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
-from ..samplers import frameworks, nesting
-from ..samplers.randomness import mix
-from . import datasets, order, pinning, schedule, system
+from .._common import datasets, frameworks, machine, nesting
+from .._common.generators import mix
+from . import order, pinning, schedule
 from .fetch import Fetcher, Job
 from .history import History
 from .pool import Pool
@@ -27,7 +27,7 @@ from .worker import Setup
 
 if TYPE_CHECKING:
     from .epoch import Epoch, Skipped
-    from .interface import UnorderedLoader
+    from .loader import UnorderedLoader
 
 
 @dataclass
@@ -224,7 +224,7 @@ class Course:
         settings = workers, most_tasks, loader.prefetch_bytes, fetcher.skip, fetcher.timeout
         if pool is None or pool.pid != os.getpid() or settings != self._pool_settings:
             setup = Setup(fetcher, loader.worker_init_fn, workers)
-            budget = loader.prefetch_bytes or system.default_budget()
+            budget = loader.prefetch_bytes or machine.default_budget()
             pool = Pool(
                 setup, loader.multiprocessing_context, this.seeds.offset >> 1, most_tasks, budget
             )

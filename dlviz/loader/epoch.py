@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from . import datasets
+from .. import events
+from .._common import datasets
 from .fetch import WHOLE
 from .run import InProcess, Loaded, Observer, Run
 
 if TYPE_CHECKING:
     from .course import Course, Pass
-    from .interface import UnorderedLoader
+    from .loader import UnorderedLoader
 
 MOST_FAILURES_IN_A_ROW = 1000
 SPLIT_NOTE = (
@@ -66,7 +67,7 @@ class Epoch:
             while loaded := self._receive(self._pass):
                 if (keys := self._accept(loaded, self._pass)) is not None:
                     if self.observe:
-                        self.observe("deliver", loaded.batch.number)
+                        self.observe(events.Delivered(loaded.batch.number))
                     if not self._with_indices:
                         return loaded.value
                     return keys if self._loader.batch_sampler is not None else keys[0], loaded.value

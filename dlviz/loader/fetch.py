@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from . import datasets
+from .._common import datasets
+from ..events import Load, Probe
 from .board import LIMIT, PLACE, SINCE, STOP
 from .failure import Failure
-from .probe import Load, Probe
 from .seeding import Seeds
 
 WHOLE = -1  # in place of a sample's place: the batch as a whole

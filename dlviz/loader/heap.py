@@ -23,14 +23,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import system
+from .._common import machine
 from .system import SharedFile
 
 FREE, LENT = 0, -1  # owners that are not tickets
 ALIGNMENT = 64
 SMALL = 1536  # bytes of a message that needs no region
 MOST_RETIRED = 16
-FIRST_MAP = 8 * system.MiB
+FIRST_MAP = 8 * machine.MiB
 POPULATE_WRITE = 23  # Linux's madvise code, which the mmap module does not name
 
 # Old maps, which live on in tensors that the user keeps. Each holds a descriptor.
@@ -48,8 +48,8 @@ Message = bytes | Region
 
 class Heap:
     def __init__(self, rows: int, budget: int) -> None:
-        folder = system.memory_folder()
-        capacity = min(2 * budget + 4 * system.GiB, system.shared_bytes() * 3 // 4)
+        folder = machine.memory_folder()
+        capacity = min(2 * budget + 4 * machine.GiB, machine.shared_bytes() * 3 // 4)
         files = SharedFile.create(folder), SharedFile.create(folder), SharedFile.create()
         self.__setstate__((rows, budget, max(capacity, mmap.PAGESIZE), *files))
 

@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-SLOW_SECONDS = 0.01  # below this, a task of its own costs a sample more than it gains
-SLOW_FACTOR = 8  # times the typical sample
+from ..events import SLOW_SECONDS, slow_threshold
 
 
 class History:
@@ -48,7 +47,7 @@ class History:
         if not early:  # early samples were picked for being slow, so they are not typical
             self._medians.append(statistics.median_low(seconds[:15]))
         if max(seconds) >= SLOW_SECONDS or self.slow_places(keys):
-            threshold = max(SLOW_SECONDS, SLOW_FACTOR * self.typical_seconds)
+            threshold = slow_threshold(self.typical_seconds)
             for key, cost in zip(map(_hashable, keys), seconds, strict=True):
                 if cost >= threshold and key is not None:
                     self.slow[key] = cost

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from .._common import datasets
+from .._common.datasets import plain_key
+from .._common.generators import PrivateGlobals
 from ..batching.dataset import BatchIndexed, batch_keys
-from ..samplers.randomness import PrivateGlobals
 from ..samplers.subset import DistributedSubsetSampler
 from ..samplers.weighted import DistributedWeightedSampler
-from . import datasets
-from .datasets import plain_key
 from .fetch import Batch
 from .progress import Progress
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from ..samplers.sharded import whole_number
+from .._common.checks import whole_number
 
 VERSION = 1
 
@@ -108,7 +109,7 @@ class State:
         try:
             _number(saved, "version", least=1)
             return cls(
-                seed=_number(saved, "seed", least=None),
+                seed=_number(saved, "seed", least=-math.inf),
                 rank=_number(saved, "rank"),
                 in_order=_entry(saved, "in_order", bool),
                 announced_epoch=_optional(saved, "announced_epoch"),
@@ -158,7 +159,7 @@ def _read_progress(saved: Mapping[str, Any]) -> Progress:
         reached=reached,
         missing=missing,
         checksum=_number(saved, "checksum", below=2**32),
-        sampler_epoch=_optional(saved, "sampler_epoch", least=None),
+        sampler_epoch=_optional(saved, "sampler_epoch", least=-math.inf),
         generator=_entry(saved, "generator", torch.Tensor, type(None)),
         sampler_start=_number(saved, "sampler_start") if "sampler_start" in saved else 0,
     )
@@ -170,11 +171,11 @@ def _entry(saved: Mapping[str, Any], key: str, *kinds: type) -> Any:
     return saved[key]
 
 
-def _number(saved: Mapping[str, Any], key: str, least: int | None = 0, below: int = 2**64) -> int:
+def _number(saved: Mapping[str, Any], key: str, least: float = 0, below: int = 2**64) -> int:
     if (value := whole_number(key, saved[key], least)) >= below:
         raise ValueError(f"{key} must be below {below}, but is {value}.")
     return value
 
 
-def _optional(saved: Mapping[str, Any], key: str, least: int | None = 0) -> int | None:
+def _optional(saved: Mapping[str, Any], key: str, least: float = 0) -> int | None:
     return None if saved[key] is None else _number(saved, key, least)

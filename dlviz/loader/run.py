@@ -10,8 +10,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..samplers.randomness import PrivateGlobals, mix
-from . import datasets, internals, pinning, system
+from .. import events
+from .._common import datasets, machine
+from .._common.generators import PrivateGlobals, mix
+from . import internals, pinning
 from .failure import Failure, add_note
 from .fetch import WHOLE, Batch, Fetcher, Job
 from .order import Order
@@ -57,8 +59,8 @@ class InProcess:
             job = self._job(batch)
             with PrivateGlobals(mix(job.seeds, batch.number)):
                 result = self._fetcher.fetch(job, {})
-            if self._observe:
-                self._observe("load", batch.number, result.load, False)
+            if self._observe and result.load:
+                self._observe(events.Loaded(batch.number, result.load, False))
             value = internals.pin(result.value) if self._pin else result.value
             return Loaded(batch, value, result.failures)
         return None
@@ -117,14 +119,14 @@ class Run:
                 self._free(loaded)
         self._batches.clear()
 
-    @system.garbage_collection_put_off()
+    @machine.garbage_collection_put_off()
     def _begin(self) -> None:
         self._top_up()
         while not self._schedule.is_done and self.pool.start_one():
             self._poll(wait=False, refill=False)  # forking is slow, so feed the first meanwhile
             self._top_up()
 
-    @system.garbage_collection_put_off()
+    @machine.garbage_collection_put_off()
     def _top_up(self) -> None:
         for batch in self._order.read(self._schedule.wanted()):
             self._batches[batch.number] = Loaded(batch)
@@ -186,7 +188,7 @@ class Run:
             elif isinstance(event, Lost):
                 self._lost(event)
             elif isinstance(event, Started) and self._observe:
-                self._observe("start", *event)
+                self._observe(events.WorkerStarted(*event))
 
     def _finished(self, event: Finished) -> None:
         ticket, result, spilled = event
@@ -209,7 +211,7 @@ class Run:
             loaded.value = self._pinner.submit(lambda: internals.pin(parcel.open(buffers)))
             self._free(loaded)
         if self._observe and result.load:
-            self._observe("load", task.batch, result.load, task.early)
+            self._observe(events.Loaded(task.batch, result.load, task.early))
         if spilled:
             self._on_spill()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..samplers.randomness import mix, seed_globals
+from .._common.generators import mix, seed_globals
 
 
 class Seeds(NamedTuple):

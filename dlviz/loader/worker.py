@@ -19,14 +19,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
-from ..samplers.randomness import seed_globals
-from . import datasets, internals, transport
+from .._common import datasets
+from .._common.generators import seed_globals
+from .._common.machine import MiB
+from . import internals, transport
 from .board import ASLEEP, STOP, Board
 from .failure import Failure
 from .fetch import WHOLE, Fetcher, Job, Result
 from .heap import Heap
 from .shipping import Shipment
-from .system import MiB, SharedFile
+from .system import SharedFile
 
 WAKE = b""
 SHOW_STACK = getattr(signal, "SIGRTMAX", None)  # the usual signals belong to the user

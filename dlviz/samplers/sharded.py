@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import numbers
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from .frameworks import check_sampler
-from .randomness import mix
-from .ranks import find_rank
+from .._common.checks import whole_number
+from .._common.frameworks import check_sampler
+from .._common.generators import mix
+from .._common.ranks import find_rank
 
 CHUNK = 8192  # positions at a time, which stay in the processor's cache
 
@@ -40,7 +41,7 @@ class Sharded(DistributedSampler[Any]):
     def __init__(
         self, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool, pad: bool
     ) -> None:
-        self.seed = whole_number("seed", seed, least=None)
+        self.seed = whole_number("seed", seed, least=-math.inf)
         self.drop_last, self.pad = drop_last, pad
         self.epoch = self.start = self._passes = 0
         self._warned = False
@@ -152,12 +153,3 @@ class Sharded(DistributedSampler[Any]):
             if self._given != (None, None) or self.num_replicas > 1:
                 where = f", rank {self.rank} of {self.num_replicas}"
         return f"<{type(self).__name__}: {self._size():,} items, epoch {self.epoch}{where}>"
-
-
-def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_whole or (least is not None and value < least):
-        bound = "" if least is None else f" from {least} up"
-        raise ValueError(f"{name} must be a whole number{bound}, but is {value!r}.")
-    return int(value)

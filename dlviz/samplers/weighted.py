@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._common.checks import whole_number
 from .indices import pick, read_indices, read_weights
-from .sharded import Order, Sharded, whole_number
+from .sharded import Order, Sharded
 from .shuffle import uniform
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from . import nesting
-from .randomness import PrivateGlobals, mix
+from .._common import nesting
+from .._common.generators import PrivateGlobals, mix
 from .sharded import Order, Sharded
 
 MOST_UNSIZED = 20_000_000  # indices from a sampler without a length, before it counts as endless

@@ -1,1 +1,1 @@
-"""Recording what a loader did, and reasoning about it. Nothing here draws."""
+"""The record of a run, and its file format."""

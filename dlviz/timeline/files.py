@@ -20,7 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from .tables import COLUMNS, MAIN, MOST_WORKERS, Settings, Tables, printable
+from .._common.checks import check_fields
+from .._common.text import printable
+from .tables import COLUMNS, MAIN, MOST_WORKERS, Settings, Tables
 
 VERSION = 1
 MOST_BYTES = 2**31  # of JSON, and a quarter for the tables; a full recorder writes 0.7 and 0.3 GB
@@ -152,20 +154,6 @@ def load(path: str | os.PathLike[str]) -> Tables:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}. Save or copy it again.") from None
     return tables
-
-
-def check_fields(found: Any, fields: dict[str, tuple[Any, ...]]) -> None:
-    """Raise a ValueError that names a field of the wrong type or size, or else a missing one."""
-    for name in sorted(fields, key=lambda name: name not in found):
-        if name not in found:
-            raise ValueError(f"{name} is missing")
-        value, (kinds, *ends) = found[name], fields[name]
-        if type(value) not in kinds:
-            raise ValueError(f"{name} must be {kinds[0].__name__}, but is {value!r:.60}")
-        if ends and value is not None and not ends[0] <= value <= ends[1]:
-            raise ValueError(
-                f"{name} must be from {ends[0]:g} to {ends[1]:g}, but is {value!r:.60}"
-            )
 
 
 def _read(path: Path) -> str:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..loader.history import SLOW_FACTOR
+from .._common.text import name_key, plural, printable, span
+from ..events import slow_threshold
 from . import files
-from .tables import Tables, lengths, printable
+from .tables import Tables, lengths
 
 if TYPE_CHECKING:
     import pandas
@@ -173,7 +174,7 @@ def samples_at(tables: Tables, rows: np.ndarray) -> list[Sample]:
 
 def is_slow(seconds: np.ndarray) -> np.ndarray:
     """Mark the loads that stand out: many times the typical one, and long enough to notice."""
-    return seconds >= max(0.005, SLOW_FACTOR * np.median(seconds) if len(seconds) else 0)
+    return seconds >= slow_threshold(np.median(seconds) if len(seconds) else 0)
 
 
 # Words
@@ -191,19 +192,3 @@ def headline(timeline: Timeline) -> str:
 
 def device_utilization(timeline: Timeline) -> float:
     return timeline._share(lengths(timeline._tables.batches, "device_start", "device_end").sum())
-
-
-def span(seconds: float) -> str:
-    if seconds >= 0.9995:
-        return f"{seconds:,.2f} s" if seconds < 100 else f"{seconds:,.0f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
-
-
-def plural(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
-def name_key(key: Any) -> str:
-    if isinstance(key, tuple) and len(key) > 4:
-        return f"{len(key)} indices from {key[0]!r}"
-    return f"index {key!r}"

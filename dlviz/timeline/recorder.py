@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..loader.probe import Load
+from ..events import Event, Load, Loaded, WorkerStarted
 from .tables import COLUMNS, MAIN, Settings, Tables
 
 MOST_BYTES = 256 * 2**20
@@ -40,17 +40,15 @@ class EpochLog:
         self.arrived: BatchLog | None = None  # the latest to leave the loader
         self.device_lag = -math.inf  # the host's clock less the device's
 
-    def observe(self, kind: str, *details: Any) -> None:
-        """Take an event from a loader, in the form that `loader.run.Observer` gives."""
-        if kind == "start":
-            self.startups.append(details)
-        elif kind == "load":
-            number, load, early = details
-            batch = self.batch(number)
-            batch.loads.append((load, early))
-            self._recorder.charge(self, batch, _bytes_of(load))
+    def observe(self, event: Event) -> None:
+        if isinstance(event, WorkerStarted):
+            self.startups.append(event)
+        elif isinstance(event, Loaded):
+            batch = self.batch(event.batch)
+            batch.loads.append((event.load, event.early))
+            self._recorder.charge(self, batch, _bytes_of(event.load))
         else:
-            self.arrived = self.batch(*details)
+            self.arrived = self.batch(event.batch)
 
     def deliver(self, asked: float, got: float, cpu: float) -> BatchLog:
         """The training loop has got a batch. A subclass may make up some that no worker loaded."""

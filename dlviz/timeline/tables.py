@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,12 +82,6 @@ class Tables:
         cut.samples["batch"] = (batches.cumsum() - 1)[cut.samples["batch"]]
         cut.stages["sample"] = (samples.cumsum() - 1)[cut.stages["sample"]]
         return cut
-
-
-def printable(text: str) -> str:
-    """Escape control characters, and the surrogates in a file name that is not UTF-8."""
-    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
-    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
 
 
 def lengths(table: np.ndarray, start: str = "start", end: str = "end") -> np.ndarray:

@@ -12,10 +12,11 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from .._common.text import shorten
 from ..timeline.record import Timeline
 from . import scene
 from .figures import drawable, new_figure, text_style
-from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, Run, shorten
+from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, Run
 
 WIDTH = 9.6  # inches
 TITLE_ROWS, HEIGHT = 1.5, 0.8  # in rows

@@ -8,11 +8,12 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from ..loader import system
-from ..timeline import simulation
-from ..timeline.costs import Costs
-from ..timeline.record import Timeline, headline, is_slow, span
-from ..timeline.simulation import timeline_of
+from .._common import machine
+from .._common.text import span
+from ..simulation import simulation
+from ..simulation.costs import Costs
+from ..simulation.simulation import timeline_of
+from ..timeline.record import Timeline, headline, is_slow
 from . import scene
 from .player import Player, with_still
 
@@ -79,7 +80,7 @@ class Explorer(widgets.VBox):
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
 
-    @system.garbage_collection_put_off()
+    @machine.garbage_collection_put_off()
     def _update(self, _: Any = None) -> None:
         now = self._values()
         moved = {name: value for name, value in now.items() if value != self._initial[name]}

@@ -13,7 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from ..timeline.tables import printable
+from .._common.text import printable
 
 DPI = 96
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label is never mathematics

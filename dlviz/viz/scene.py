@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..timeline.record import Timeline, headline, is_slow, name_key, samples_at, span, tables_of
-from ..timeline.tables import MAIN, Tables, lengths, printable, total_until
+from .._common.text import name_key, shorten, span
+from ..timeline.record import Timeline, headline, is_slow, samples_at, tables_of
+from ..timeline.tables import MAIN, Tables, lengths, total_until
 
 MOST_BARS = 12_000  # in a whole scene
 MOST_TEXT = 600_000  # bytes of tooltips, likewise
@@ -89,11 +90,6 @@ def _offsets(runs: list[Tables]) -> list[float]:
     if are_ranks and max(starts) - min(starts) < max(np.subtract(ends, starts).max(), 60):
         return [(each.origin_ns - first) / 1e9 - min(starts) for each in runs]
     return [-each.epochs["start"].min() for each in runs]
-
-
-def shorten(text: str, most: int) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"{text[: most // 3]}…{text[1 - most + most // 3 :]}"
 
 
 class _Painter:

@@ -14,10 +14,10 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..samplers import nesting
-from ..timeline.record import plural
+from .._common import nesting
+from .._common.text import plural, shorten
 from .figures import drawable, new_figure, text_style
-from .scene import KINDS, shorten
+from .scene import KINDS
 
 MOST_ITEMS = 5_000_000  # from one sampler
 MOST_COLUMNS, MOST_RANKS = 400, 4096

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 from dlviz import BatchIndexed, UnorderedLoader
-from dlviz.samplers.randomness import PrivateGlobals
+from dlviz._common.generators import PrivateGlobals
 from tests.helpers import (
     PATIENCE,
     Items,
@@ -201,7 +201,7 @@ def test_another_threads_draws_never_repeat():
         """Stands for a thread that runs at every point where Python could switch to it."""
         frame.f_trace_opcodes = True
         values.extend([random.random(), np.random.rand(), torch.rand((), dtype=float).item()])
-        return draw if "randomness" in frame.f_code.co_filename else None
+        return draw if "generators" in frame.f_code.co_filename else None
 
     loader = UnorderedLoader(Items(6), 2, sampler=tuple(range(6)))
     sys.settrace(draw)

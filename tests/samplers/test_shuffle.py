@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dlviz import DistributedSubsetSampler, DistributedWeightedSampler
-from dlviz.samplers.randomness import mix
+from dlviz._common.generators import mix
 from dlviz.samplers.shuffle import permute
 
 

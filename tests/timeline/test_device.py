@@ -42,8 +42,8 @@ def card(monkeypatch):
         current_stream=int,
         get_device_name=lambda _: "Made-up card",
     )
-    monkeypatch.setattr("dlviz.timeline.device.torch", SimpleNamespace(cuda=cuda))
-    for module in "timeline.device", "timeline.tracing", "loader.probe":
+    monkeypatch.setattr("dlviz.tracing.device.torch", SimpleNamespace(cuda=cuda))
+    for module in "tracing.device", "tracing.trace", "events":
         monkeypatch.setattr(f"dlviz.{module}.perf_counter", lambda: card.now)
     return card
 

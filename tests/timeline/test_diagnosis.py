@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dlviz import Timeline, diagnose, simulate
-from dlviz.timeline import costs, simulation
-from dlviz.timeline.clock import Work
+from dlviz.simulation import costs, simulation
+from dlviz.simulation.clock import Work
 from dlviz.timeline.tables import Settings
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlviz import Timeline, simulate
-from dlviz.timeline import costs, simulation
+from dlviz.simulation import costs, simulation
 from dlviz.timeline.tables import Settings
 from tests.helpers import FIXTURES
 

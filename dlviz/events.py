@@ -1,4 +1,4 @@
-"""Timing inside whichever process loads: samples, their stages, and collation."""
+"""What a loader reports about its work, and the timing of that work in whichever process loads."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from time import perf_counter, process_time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import Subset, get_worker_info
 
-from .datasets import underlying_key
+from ._common.datasets import underlying_key
 
 LONGEST_NOTE = 1000
+SLOW_SECONDS = 0.005  # a shorter load is not worth a task or a colour of its own
+SLOW_FACTOR = 8  # times the typical load
 
 _current: ContextVar[Probe | None] = ContextVar("probe", default=None)
 
@@ -27,6 +29,42 @@ class Load(NamedTuple):
     stages: list[tuple[int, str, float, float, dict[str, Any]]]  # call, name, start, end, notes
     collation: tuple[float, float, float, int] | None  # start, end, CPU seconds, batch's bytes
     samples_per_call: int = 1
+
+
+class WorkerStarted(NamedTuple):
+    """A worker became ready to load."""
+
+    worker: int
+    start: float
+    end: float
+
+
+class Loaded(NamedTuple):
+    """A batch, or a part of one, was loaded."""
+
+    batch: int
+    load: Load
+    early: bool = False  # started ahead of its batch, because it was slow before
+
+
+class Delivered(NamedTuple):
+    """A batch is leaving the loader."""
+
+    batch: int
+
+
+Event = WorkerStarted | Loaded | Delivered
+
+
+class Observer(Protocol):
+    """Whatever records an epoch. It is called in the training process."""
+
+    def observe(self, event: Event) -> None: ...
+
+
+def slow_threshold(typical_seconds: float) -> float:
+    """Return the seconds from which a load counts as slow."""
+    return max(SLOW_SECONDS, SLOW_FACTOR * typical_seconds)
 
 
 @contextlib.contextmanager

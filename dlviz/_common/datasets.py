@@ -7,9 +7,14 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ..batching import BatchIndexed
 
-WRAPPERS = Subset, BatchIndexed
+class Wrapper:
+    """A base for a dataset that passes each key on to its `dataset`."""
+
+    dataset: Any
+
+
+WRAPPERS = Subset, Wrapper
 
 
 def under_subsets(dataset: Any) -> Any:
@@ -26,7 +31,7 @@ def loads_whole_batches(dataset: Any) -> bool:
 def underlying_key(dataset: Any, key: Any) -> Any:
     """Return a key as the dataset under any `Subset`s knows it, in plain Python values."""
     if getattr(key, "ndim", 0) or isinstance(key, (list, range)):
-        inner = dataset.dataset if isinstance(dataset, BatchIndexed) else dataset
+        inner = dataset.dataset if isinstance(dataset, Wrapper) else dataset
         if not isinstance(inner, WRAPPERS) and set(map(type, key)) == {int}:
             return tuple(key)
         return tuple(underlying_key(dataset, item) for item in key)

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..events import Delivered, Load, Loaded, WorkerStarted
 from ..loader import schedule
 from ..loader.history import History
-from ..loader.probe import Load
 from ..loader.schedule import Schedule, Task
+from ..timeline.recorder import EpochLog
+from ..timeline.tables import MAIN, Settings
 from .clock import Clock, Process, Work
 from .costs import Costs
-from .recorder import EpochLog
-from .tables import MAIN, Settings
 
 SENDING = 0.75  # no timeline shows a worker sending a batch, which costs about this of receiving it
 
@@ -39,7 +39,7 @@ class Replay:
         for worker in range(self.settings.num_workers):
             if self.log and self.costs.startup:
                 self.log.observe(
-                    "start", worker, self.clock.now, self.clock.now + self.costs.startup
+                    WorkerStarted(worker, self.clock.now, self.clock.now + self.costs.startup)
                 )
             self.clock.start(self.work(worker), self.costs.startup)
         self.clock.start(self._train())
@@ -75,7 +75,7 @@ class Replay:
             scale = self._step_scale
             yield Work(step.cpu * scale, step.wait * scale, step.threads)
             if log:
-                log.observe("deliver", number)
+                log.observe(Delivered(number))
                 batch = log.deliver(asked, got, receiving)
                 batch.done, batch.step_cpu = clock.now, step.cpu * scale * step.threads
                 log.stop = clock.now
@@ -109,7 +109,7 @@ class Replay:
         if self.log:
             stretch = max(loaded - start - wait, 0) / cpu if cpu else 1.0  # from sharing the cores
             load = self._lay_out(worker, calls, start, stretch)._replace(collation=collation)
-            self.log.observe("load", number, load, early)
+            self.log.observe(Loaded(number, load, early))
         if collate and worker != MAIN:
             yield Work(SENDING * self.receiving(number))
 

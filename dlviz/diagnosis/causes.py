@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from . import simulation
+from .._common.text import name_key, plural, span
+from ..simulation import simulation
+from ..simulation.clock import Work
+from ..simulation.costs import COPY_RATE, FULL
+from ..timeline.record import device_utilization, is_slow
+from ..timeline.tables import Tables, lengths
 from .case import Case
-from .clock import Work
-from .costs import COPY_RATE, FULL
-from .record import device_utilization, is_slow, name_key, plural, span
-from .tables import Tables, lengths
 
 WORTH_IT = 1.1  # the least gain that is reported
 AS_GOOD = 1.08  # a simpler fix is preferred if the best beats it by less

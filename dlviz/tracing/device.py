@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .recorder import BatchLog, EpochLog
+from ..timeline.recorder import BatchLog, EpochLog
 
 
 def in_use() -> int | None:

@@ -15,15 +15,14 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..loader import system
+from .._common import machine, nesting
 from ..loader.epoch import Epoch
-from ..loader.interface import UnorderedLoader
-from ..samplers import nesting
+from ..loader.loader import UnorderedLoader
+from ..timeline.record import Timeline
+from ..timeline.recorder import BatchLog, EpochLog, Recorder
+from ..timeline.tables import Settings
 from . import device
-from .record import Timeline
-from .recorder import BatchLog, EpochLog, Recorder
 from .stock import Opener, StandIn
-from .tables import Settings
 
 
 def trace(loader: DataLoader[Any]) -> Any:
@@ -199,10 +198,10 @@ def _settings(loader: Any) -> Settings:
         batch_size=size if type(size) is int else None,
         in_order=bool(loader.in_order),
         prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
-        prefetch_bytes=loader.prefetch_bytes or system.default_budget() if ours else None,
+        prefetch_bytes=loader.prefetch_bytes or machine.default_budget() if ours else None,
         persistent_workers=bool(loader.persistent_workers),
         stream=stream,
-        cores=system.usable_cores(),
+        cores=machine.usable_cores(),
         rank=nesting.rank_and_world(sampler)[0],
         device=loader._recorder.settings.device,
     )

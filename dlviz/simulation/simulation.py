@@ -11,13 +11,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ..loader.history import History
+from ..timeline.record import Timeline, tables_of
+from ..timeline.recorder import EpochLog, Recorder
+from ..timeline.tables import MOST_WORKERS, Settings
 from . import costs as costs_of
 from .clock import Clock, Work
 from .costs import MOST_SAMPLES, MOST_SECONDS, Costs
-from .record import Timeline, tables_of
-from .recorder import EpochLog, Recorder
 from .replay import OurReplay, Replay, TorchReplay
-from .tables import MOST_WORKERS, Settings
 
 RANGES = {"num_workers": (0, MOST_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
 

@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from .ranks import find_rank
-from .sharded import Sharded
 
 
 def sampler_of(loader: Any) -> Any:
@@ -40,8 +39,9 @@ def epoch_of(sampler: Any) -> int | None:
     return next((epoch for epoch in epochs if type(epoch) is int), None)
 
 
-def sharded_in(sampler: Any) -> Sharded | None:
-    return next((each for each in layers(sampler) if isinstance(each, Sharded)), None)
+def sharded_in(sampler: Any) -> Any:
+    """Return the layer that is one of our samplers, or None."""
+    return next((each for each in layers(sampler) if hasattr(each, "unused_start")), None)
 
 
 def generator_of(sampler: Any) -> torch.Generator | None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._common.text import plural
+from ..timeline.record import Timeline, device_utilization, tables_of
+from ..timeline.tables import lengths
 from . import causes
 from .case import Case
 from .causes import WORTH_IT, Finding
-from .record import Timeline, device_utilization, plural, tables_of
-from .tables import lengths
 
 FEWEST_BATCHES = 8
 

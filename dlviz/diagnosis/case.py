@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from . import simulation
-from .costs import COPY_RATE, Costs
-from .record import Timeline
+from ..simulation import simulation
+from ..simulation.costs import COPY_RATE, Costs
+from ..timeline.record import Timeline
 
 MOST_CALLS = 50_000  # to replay
 

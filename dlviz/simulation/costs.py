@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..timeline.tables import Tables, lengths, total_until
 from .clock import Work
-from .tables import Tables, lengths, total_until
 
 MESSAGE_SECONDS = 2e-4  # to receive a small batch, where no worker was measured
 START_SECONDS = 0.03  # to fork workers, likewise

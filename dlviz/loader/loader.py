@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..samplers.frameworks import watch_for_accelerate
+from .._common.frameworks import watch_for_accelerate
 from .arguments import arguments_of
 from .course import Course
 from .epoch import Epoch, Skipped

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info
 
-from ..loader.datasets import loads_whole_batches
-from ..loader.probe import Probe
-from .recorder import EpochLog
+from .._common.datasets import loads_whole_batches
+from ..events import Delivered, Loaded, Probe, WorkerStarted
+from ..timeline.recorder import EpochLog
 
 
 class Envelope(NamedTuple):  # torch pins the tensors inside a named tuple, and passes bytes by
@@ -115,7 +115,7 @@ class Opener:
         load, started = pickle.loads(timings)
         log, number = self._logs[-1], next(self._numbers)
         if started is not None and started > log.start:
-            log.observe("start", load.worker, max(self._launched, log.start), started)
-        log.observe("load", number, load, False)
-        log.observe("deliver", number)
+            log.observe(WorkerStarted(load.worker, max(self._launched, log.start), started))
+        log.observe(Loaded(number, load, False))
+        log.observe(Delivered(number))
         return batch

@@ -1,0 +1,83 @@
+"""The machine's limits: cores, memory and shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+MiB, GiB = 2**20, 2**30
+
+
+SHM = "/dev/shm"
+
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+@contextlib.contextmanager
+def garbage_collection_put_off() -> Iterator[None]:
+    """With torch loaded, a full collection takes 0.1 s and more. Keep it out of what is urgent."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def memory_folder() -> str | None:
+    """Return /dev/shm if it is usable, or None for the ordinary temporary folder."""
+    return SHM if os.access(SHM, os.W_OK) and shutil.disk_usage(SHM).free >= 4 * MiB else None
+
+
+def shared_bytes() -> int:
+    """Return how much shared memory is free."""
+    return shutil.disk_usage(memory_folder() or tempfile.gettempdir()).free
+
+
+def memory_bytes() -> int:
+    """Return the machine's memory, or the container's or job's limit if that is lower."""
+    total = 8 * GiB  # for systems that do not say
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = _cgroup("memory.max") + _cgroup("memory.limit_in_bytes", "memory")
+    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def usable_cores() -> float:
+    """Return the cores that this process may use, given its affinity and any CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [tuple(line.split()) for line in _cgroup("cpu.max")]
+    quotas += zip(
+        _cgroup("cpu.cfs_quota_us", "cpu"), _cgroup("cpu.cfs_period_us", "cpu"), strict=False
+    )
+    return min([cores or 1, *(int(quota) / int(per) for quota, per in quotas if quota.isdigit())])
+
+
+def _cgroup(name: str, controller: str = "") -> list[str]:
+    """Read a setting from this process's control group and from each one above it."""
+    own, values = Path(), []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+    for group in own, *own.parents:
+        with contextlib.suppress(OSError):
+            values.append((CGROUP / controller / group / name).read_text().strip())
+    return values
+
+
+def default_budget() -> int:
+    """Return a `prefetch_bytes` that eight ranks can all fill.
+
+    Together they then take at most a quarter of the memory and half of /dev/shm.
+    """
+    ranks = max(8, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    return min(GiB, memory_bytes() // 4 // ranks, shared_bytes() // 2 // ranks)

@@ -1,0 +1,1 @@
+"""Says what slows a run down."""

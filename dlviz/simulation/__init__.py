@@ -1,0 +1,1 @@
+"""Replays an epoch's costs on a simulated clock."""
