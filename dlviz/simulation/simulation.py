@@ -17,7 +17,8 @@ from ..timeline.tables import MOST_WORKERS, Settings
 from . import costs as costs_of
 from .clock import Clock, Work
 from .costs import MOST_SAMPLES, MOST_SECONDS, Costs
-from .replay import OurReplay, Replay, TorchReplay
+from .replay import Replay, TorchReplay
+from .unordered import UnorderedReplay
 
 RANGES = {"num_workers": (0, MOST_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
 
@@ -148,7 +149,7 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
             depth = min(settings.prefetch_factor or 2, enough)
             TorchReplay(costs, replace(settings, prefetch_factor=depth), clock, log).run()
         else:
-            replay = OurReplay(costs, settings, clock, log)
+            replay = UnorderedReplay(costs, settings, clock, log)
             replay.history = history
             replay.run()
     return clock.now
