@@ -63,7 +63,9 @@ def scheduler() -> None:
         finished(*args)
 
     for workers in 4, 16, 64, 256:
-        changed = simulation.change(epochs * 2, settings, "dlviz", None, workers, 32)
+        changed = simulation.change(
+            epochs * 2, settings, loader="dlviz", num_workers=workers, batch_size=32
+        )
         start, before = time.perf_counter(), next(tasks)
         with mock.patch.object(Schedule, "finished", counted):
             simulation.run(*changed)

@@ -11,19 +11,22 @@ from .._common.text import plural
 from ..timeline.record import Timeline, device_utilization, tables_of
 from ..timeline.tables import lengths
 from . import causes
-from .case import Case
-from .causes import WORTH_IT, Finding
+from .baseline import Baseline
+from .causes import MIN_GAIN, Finding
 
-FEWEST_BATCHES = 8
+MIN_BATCHES = 8  # with fewer, start-up hides everything else
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
+    """What `diagnose` found. Print it, or show it in a notebook."""
+
     findings: list[Finding]  # the largest gain first
     simulated: bool = False
 
     @property
     def cause(self) -> str:
+        """The cause of the first finding."""
         return self.findings[0].cause
 
     def __repr__(self) -> str:
@@ -38,28 +41,41 @@ class Diagnosis:
 
 
 def diagnose(timeline: Timeline) -> Diagnosis:
-    """Return what slows this run down, with a fix for each cause and its predicted gain."""
+    """Say what slows a run down, with a fix for each cause and its predicted gain.
+
+    Args:
+        timeline: A `Timeline` of at least 8 batches, and 2 for each worker.
+
+    Returns:
+        A diagnosis. Its `.findings` are ranked by gain, and each has `.cause`, `.evidence`, `.fix`
+        and `.gain`. Its `.cause` is the first one's.
+
+    Example:
+        >>> from dlviz import diagnose, simulate
+        >>> diagnose(simulate([0.01] * 64, batch_size=4)).cause
+        'too_few_workers'
+    """
     tables = tables_of(timeline, "diagnose")
     count = int((~np.isnan(tables.batches["got"])).sum())
-    needed = max(FEWEST_BATCHES, 2 * tables.settings.num_workers)
+    needed = max(MIN_BATCHES, 2 * tables.settings.num_workers)
     if count >= needed and len(tables.samples):
-        return Diagnosis(_ranked(Case(timeline)), timeline.simulated)
+        return Diagnosis(_ranked(Baseline(timeline)), timeline.simulated)
     evidence = f"This trace is too short to judge: it has {plural(count, 'batch', 'batches')}."
     fix = f"Trace at least {needed}, and better a whole epoch."
     return Diagnosis([Finding("too_short", evidence, fix, 1.0)], timeline.simulated)
 
 
-def _ranked(case: Case) -> list[Finding]:
-    if case.tables.settings.device and device_utilization(case.timeline) >= 0.9:
-        return [causes.training_step(case)]
-    slow = causes.slow_samples(case)
-    overhead = causes.batch_transfer(case) or causes.per_sample_overhead(case)
-    found = [slow, causes.worker_startup(case), overhead]
+def _ranked(base: Baseline) -> list[Finding]:
+    if base.tables.settings.device and device_utilization(base.timeline) >= 0.9:
+        return [causes.training_step(base)]
+    slow = causes.slow_samples(base)
+    overhead = causes.batch_transfer(base) or causes.per_sample_overhead(base)
+    found = [slow, causes.worker_startup(base), overhead]
     # More workers would only multiply an overhead, or join those that already stand idle.
-    if not overhead and not (slow and slow.gain >= WORTH_IT and case.busy < 0.8):
-        found += [causes.too_few_workers(case), causes.costly_samples(case)]
+    if not overhead and not (slow and slow.gain >= MIN_GAIN and base.busy < 0.8):
+        found += [causes.too_few_workers(base), causes.costly_samples(base)]
     ranked = sorted(filter(None, found), key=lambda each: -each.gain)
-    if worthwhile := [each for each in ranked if each.gain >= WORTH_IT]:
+    if worthwhile := [each for each in ranked if each.gain >= MIN_GAIN]:
         return worthwhile
-    stepping = lengths(case.tables.batches, "got", "done").sum() / case.timeline.duration
-    return ranked[:1] if ranked and stepping < 0.5 else [causes.training_step(case)]
+    stepping = lengths(base.tables.batches, "got", "done").sum() / base.timeline.duration
+    return ranked[:1] if ranked and stepping < 0.5 else [causes.training_step(base)]

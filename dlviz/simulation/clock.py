@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 
 class Work(NamedTuple):
+    """What a process does next: compute, and then wait."""
+
     cpu: float  # seconds of computing, given free cores; and then
     wait: float = 0.0  # seconds of waiting, which need none
     threads: float = 1.0

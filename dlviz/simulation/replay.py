@@ -14,11 +14,11 @@ from ..timeline.tables import MAIN, Settings
 from .clock import Clock, Process, Work
 from .costs import Costs
 
-SENDING = 0.75  # no timeline shows a worker sending a batch, which costs about this of receiving it
+SENDING_RATIO = 0.75  # the cost of sending a batch, which no timeline shows, over that of receiving
 
 
 class Replay:
-    """The training loop and the work itself. As it stands, it is a loader with no workers."""
+    """One epoch of a loader without workers. A subclass adds workers through `work` and `take`."""
 
     def __init__(
         self, costs: Costs, settings: Settings, clock: Clock, log: EpochLog | None
@@ -31,14 +31,13 @@ class Replay:
         self._before = [0, *costs.count.cumsum().tolist()]
 
     def run(self) -> None:
+        clock, startup = self.clock, self.costs.startup
         for worker in range(self.settings.num_workers):
-            if self.log and self.costs.startup:
-                self.log.observe(
-                    WorkerStarted(worker, self.clock.now, self.clock.now + self.costs.startup)
-                )
-            self.clock.start(self.work(worker), self.costs.startup)
-        self.clock.start(self._train())
-        self.clock.run()
+            if self.log and startup:
+                self.log.observe(WorkerStarted(worker, clock.now, clock.now + startup))
+            clock.start(self.work(worker), startup)
+        clock.start(self._train())
+        clock.run()
         assert self.taken == len(self.batches), "the simulated loader is deadlocked"
 
     def work(self, worker: int) -> Process:
@@ -56,6 +55,9 @@ class Replay:
 
     def _train(self) -> Process:
         costs, clock, log, workers = self.costs, self.clock, self.log, self.settings.num_workers
+        # A measured step takes longer for a larger batch.
+        mean_size = self._before[-1] / len(self.batches)
+        scale = mean_size / costs.step_samples if costs.step_samples else 1.0
         for turn in range(len(self.batches)):
             asked, receiving = clock.now, 0.0
             while (number := self.take()) is None:
@@ -67,7 +69,6 @@ class Replay:
             else:
                 yield from self.load(MAIN, number, self.batches[number])
             got, step = clock.now, costs.steps[turn % len(costs.steps)]
-            scale = self._step_scale
             yield Work(step.cpu * scale, step.wait * scale, step.threads)
             if log:
                 log.observe(Delivered(number))
@@ -77,12 +78,6 @@ class Replay:
         yield Work(0.0, costs.shutdown if workers else 0.0)
         if log:
             log.end = clock.now
-
-    @property
-    def _step_scale(self) -> float:
-        """A measured step takes longer for a larger batch."""
-        measured = self.costs.step_samples
-        return self._before[-1] / len(self.batches) / measured if measured else 1.0
 
     def load(
         self,
@@ -106,18 +101,18 @@ class Replay:
             load = self._lay_out(worker, calls, start, stretch)._replace(collation=collation)
             self.log.observe(Loaded(number, load, early))
         if collate and worker != MAIN:
-            yield Work(SENDING * self.receiving(number))
+            yield Work(SENDING_RATIO * self.receiving(number))
 
     def _lay_out(self, worker: int, calls: Sequence[int], start: float, stretch: float) -> Load:
         costs, times, stages = self.costs, array("d"), []
-        for place, call in enumerate(calls):
+        for position, call in enumerate(calls):
             at, seconds = start, self._cpu[call] * stretch + self._wait[call]
             times.extend((start, start + seconds, self._cpu[call]))
             notes = costs.notes.get(call, {})
             for name, shares in costs.stages.items():
                 if length := shares[call] * seconds:
                     at = min(at, start + seconds - length)  # nested stages overlap
-                    stages.append((place, name, at, at + length, notes))
+                    stages.append((position, name, at, at + length, notes))
                     at, notes = at + length, {}
             start += seconds + costs.overhead * stretch
         per_call = int(costs.count[calls[0]]) if calls else 1
@@ -125,7 +120,7 @@ class Replay:
 
 
 class TorchReplay(Replay):
-    """Deals batches to workers in turn, and deals another whenever the loop takes one."""
+    """torch's loader: assigns batches to workers in turn, and one more when the loop takes one."""
 
     def run(self) -> None:
         workers = range(self.settings.num_workers)
@@ -133,18 +128,18 @@ class TorchReplay(Replay):
         self._idle: list[deque[Process]] = [deque() for _ in workers]
         self._in_flight, self._depth = [0 for _ in workers], self.settings.prefetch_factor or 2
         self._ready: dict[int, int] = {}  # the worker of each finished batch, oldest first
-        self._dealt, self._turn = 0, -1
+        self._assigned, self._turn = 0, -1
         for _ in range(self._depth * len(workers)):
-            self._deal()
+            self._assign()
         super().run()
 
-    def _deal(self) -> None:
-        for _ in range(len(self._queues) if self._dealt < len(self.batches) else 0):
+    def _assign(self) -> None:
+        for _ in range(len(self._queues) if self._assigned < len(self.batches) else 0):
             worker = self._turn = (self._turn + 1) % len(self._queues)
             if self.settings.in_order or self._in_flight[worker] < self._depth:
-                self._queues[worker].append(self._dealt)
+                self._queues[worker].append(self._assigned)
                 self._in_flight[worker] += 1
-                self._dealt += 1
+                self._assigned += 1
                 self.clock.wake(self._idle[worker])
                 return
 
@@ -162,7 +157,7 @@ class TorchReplay(Replay):
         if number not in self._ready:
             return None
         self._in_flight[self._ready.pop(number)] -= 1
-        self._deal()
+        self._assign()
         return number
 
 

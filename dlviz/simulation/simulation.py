@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
+from .._common.checks import number, one_of, whole_number
 from ..loader.history import History
 from ..timeline.record import Timeline, tables_of
 from ..timeline.recorder import EpochLog, Recorder
-from ..timeline.tables import MOST_WORKERS, Settings
-from . import costs as costs_of
+from ..timeline.tables import MAX_WORKERS, Settings
 from .clock import Clock, Work
-from .costs import MOST_SAMPLES, MOST_SECONDS, Costs
+from .costs import MAX_SAMPLES, MAX_SECONDS, Costs, from_seconds
+from .measured import from_tables
 from .replay import Replay, TorchReplay
 from .unordered import UnorderedReplay
 
-RANGES = {"num_workers": (0, MOST_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
+RANGES = {"num_workers": (0, MAX_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
 
 
 def simulate(
@@ -34,69 +34,77 @@ def simulate(
     step_seconds: float | None = None,
     stage_scale: Mapping[str, float] | None = None,
 ) -> Timeline:
-    """Replay measured or made-up sample costs, and return a timeline marked as simulated.
+    """Replay measured or made-up sample costs under other settings.
 
-    A setting that is left out stays as it was in the measured run, or for made-up costs, at the
-    loader's default. `stage_scale={"decode": 0.5}` asks what halving that `stage` would gain.
+    A setting that is left out stays as it was measured, or for made-up costs, at the loader's
+    default.
+
+    Args:
+        timeline_or_seconds_per_sample: A `Timeline`, or the seconds that each sample takes.
+        loader: "torch" for `DataLoader`, or "dlviz" for `UnorderedLoader`.
+        in_order: Whether batches arrive in the sampler's order.
+        num_workers: Worker processes, from 0 to 4,096.
+        batch_size: Samples in each batch.
+        prefetch_factor: Batches that each worker may load ahead.
+        step_seconds: How long each training step takes.
+        stage_scale: A factor for the cost of a `stage`: `{"decode": 0.5}` halves that one.
+
+    Returns:
+        A `Timeline` that is marked as simulated.
+
+    Example:
+        >>> from dlviz import simulate
+        >>> seconds = [4, 1, 1, 1, 1]
+        >>> simulate(seconds, num_workers=2).duration
+        6.0
+        >>> simulate(seconds, num_workers=2, loader="dlviz").duration
+        4.0
     """
-    counts = num_workers, batch_size, prefetch_factor
-    for (name, (least, most)), value in zip(RANGES.items(), counts, strict=True):
-        if not (
-            value is None or (isinstance(value, numbers.Integral) and least <= int(value) <= most)
-        ):
-            raise ValueError(
-                f"{name} must be a whole number from {least} to {most:,}, but is {value!r}."
-            )
+    one_of("loader", loader, "torch", "dlviz", None)
+    one_of("in_order", in_order, True, False, None)
+    given = dict(zip(RANGES, (num_workers, batch_size, prefetch_factor), strict=True))
+    changes: dict[str, Any] = {
+        name: whole_number(name, n, *RANGES[name]) for name, n in given.items() if n is not None
+    }
+    if in_order is not None:
+        changes["in_order"] = bool(in_order)
     epochs, settings = starting_point(timeline_or_seconds_per_sample, loader)
-    changed = change(epochs, settings, loader, in_order, *counts)
-    return timeline_of(with_work(changed[0], step_seconds, stage_scale or {}), changed[1])
+    epochs, settings = change(epochs, settings, loader=loader or settings.loader, **changes)
+    return timeline_of(with_work(epochs, step_seconds, stage_scale or {}), settings)
 
 
 def starting_point(
-    source: Any, loader: str | None = None, most_calls: int | None = None
+    source: Any, loader: str | None = None, max_calls: int | None = None
 ) -> tuple[list[Costs], Settings]:
+    """Return the costs of each epoch, and the settings, for a timeline or a list of seconds."""
     if not isinstance(source, Timeline):
-        return [costs_of.made_up(source)], Settings(in_order=loader != "dlviz", batch_size=None)
+        return [from_seconds(source)], Settings(in_order=loader != "dlviz", batch_size=None)
     tables = tables_of(source, "A simulation")
-    if most_calls and len(tables.samples) > most_calls:
-        whole = np.bincount(tables.batches["epoch"])[::-1]  # the last of the longest epochs
-        tables = tables.of_epoch(len(whole) - 1 - int(whole.argmax()))
-    return costs_of.measured(tables, most_calls), replace(tables.settings, batch_size=None)
+    if max_calls and len(tables.samples) > max_calls:
+        counts = np.bincount(tables.batches["epoch"])[::-1]  # the last of the longest epochs
+        tables = tables.of_epoch(len(counts) - 1 - int(counts.argmax()))
+    return from_tables(tables, max_calls), replace(tables.settings, batch_size=None)
 
 
-def change(
-    epochs: list[Costs],
-    settings: Settings,
-    loader: str | None = None,
-    in_order: bool | None = None,
-    num_workers: int | None = None,
-    batch_size: int | None = None,
-    prefetch_factor: int | None = None,
-) -> tuple[list[Costs], Settings]:
-    """Apply the settings that are given."""
-    if loader not in (None, "torch", "dlviz"):
-        raise ValueError(f'loader must be "torch" or "dlviz", but is {loader!r}.')
-    if in_order not in (None, True, False):
-        raise ValueError(f"in_order must be True or False, but is {in_order!r}.")
-    counts = zip(RANGES, (num_workers, batch_size, prefetch_factor), strict=True)
-    given: dict[str, Any] = {name: int(value) for name, value in counts if value is not None}
+def change(epochs: list[Costs], settings: Settings, **changes: Any) -> tuple[list[Costs], Settings]:
+    """Change fields of `settings`, and adjust the costs to match."""
+    loader = changes.get("loader", settings.loader)
     if loader == "dlviz" and settings.loader == "torch" and settings.prefetch_factor == 2:
-        settings = replace(settings, prefetch_factor=None)  # torch's default becomes ours
-    if loader not in (None, settings.loader) and settings.num_workers and not settings.stream:
-        epochs = [each.under(str(loader)) for each in epochs]
-    if batch_size and epochs[0].count.max() > 1:
-        epochs = [_regrouped(each, batch_size) for each in epochs]
-        given["batch_size"] = None
-    in_order = settings.in_order if in_order is None else bool(in_order)
-    return epochs, replace(settings, loader=loader or settings.loader, in_order=in_order, **given)
+        changes.setdefault("prefetch_factor", None)  # torch's default becomes ours
+    if loader != settings.loader and settings.num_workers and not settings.stream:
+        epochs = [each.for_loader(loader) for each in epochs]
+    if changes.get("batch_size") and epochs[0].count.max() > 1:
+        epochs = [_regrouped(each, changes["batch_size"]) for each in epochs]
+        changes["batch_size"] = None
+    return epochs, replace(settings, **changes)
 
 
 def _regrouped(costs: Costs, batch_size: int) -> Costs:
     """For a dataset that loads whole batches: take each call's cost to be even over its samples."""
     if batch_size == costs.count.max():
         return costs
-    if costs.count.sum() / batch_size > MOST_SAMPLES:
-        raise ValueError(f"batch_size={batch_size} makes over {MOST_SAMPLES:,} batches. Raise it.")
+    if costs.count.sum() / batch_size > MAX_SAMPLES:
+        raise ValueError(f"batch_size={batch_size} makes over {MAX_SAMPLES:,} batches. Raise it.")
     before = np.concatenate([[0], costs.count.cumsum()])
     edges = np.append(np.arange(0, before[-1], batch_size), before[-1])
     cpu, wait = (
@@ -121,18 +129,15 @@ def with_work(epochs: list[Costs], step_seconds: Any, scales: Mapping[str, Any])
     known = sorted({name for each in epochs for name in each.stages})
     if not isinstance(scales, Mapping):
         raise TypeError(f'stage_scale must be a dict such as {{"decode": 0.5}}, but is {scales!r}.')
-    for name, value in [*scales.items(), ("step_seconds", step_seconds or 0)]:
-        if not (isinstance(value, numbers.Real) and not value < 0 and value <= MOST_SECONDS):
-            raise ValueError(
-                f"{name} must be a number from 0 to {MOST_SECONDS:,}, but is {value!r}."
-            )
-        if name in scales and name not in known:
+    scales = {name: number(name, value, 0, MAX_SECONDS) for name, value in scales.items()}
+    for name in scales:
+        if name not in known:
             raise ValueError(
                 f"There is no stage {name!r} to scale. This timeline has {known or 'none'}; "
                 f"mark one in the dataset with `with stage({name!r}):`."
             )
     if step_seconds is not None:
-        step = (Work(0.0, float(step_seconds)),)
+        step = (Work(0.0, number("step_seconds", step_seconds, 0, MAX_SECONDS)),)
         epochs = [replace(each, steps=step, step_samples=0.0) for each in epochs]
     return [each.with_stages_scaled(scales) for each in epochs] if scales else epochs
 
@@ -145,7 +150,7 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
         if not settings.num_workers:
             Replay(costs, settings, clock, log).run()
         elif settings.loader == "torch" or settings.stream:
-            enough = math.ceil(len(costs.keys) / settings.num_workers)  # to deal out every batch
+            enough = math.ceil(len(costs.keys) / settings.num_workers)  # to assign every batch
             depth = min(settings.prefetch_factor or 2, enough)
             TorchReplay(costs, replace(settings, prefetch_factor=depth), clock, log).run()
         else:
@@ -156,7 +161,8 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
 
 
 def timeline_of(epochs: list[Costs], settings: Settings) -> Timeline:
-    recorder = Recorder(most_bytes=math.inf)
+    """Simulate the epochs, and record them."""
+    recorder = Recorder(max_bytes=math.inf)
     recorder.settings = replace(settings, simulated=True, device="")
     run(epochs, settings, recorder)
     return Timeline(recorder.tables())

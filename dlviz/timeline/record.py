@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._common.checks import whole_number
 from .._common.text import name_key, plural, printable, span
 from ..events import slow_threshold
 from . import files
@@ -29,38 +30,85 @@ class Sample:
 
 
 class Timeline:
-    """A record from `trace`, `profile`, `simulate` or `Timeline.load`. It never changes."""
+    """What a loader and its training loop did, and when. It never changes.
+
+    Get one from `trace`, `profile`, `simulate` or `Timeline.load`. Print it for a summary, or pass
+    it to `diagnose`, `gantt` or `animate`.
+
+    Example:
+        >>> from dlviz import simulate
+        >>> timeline = simulate([1, 3], num_workers=2)
+        >>> timeline.duration, timeline.wait_fraction
+        (3.0, 1.0)
+    """
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
 
     @property
     def duration(self) -> float:
-        """Seconds inside epochs. Time between them, such as validation, is left out."""
+        """Seconds inside epochs. Time between them, such as validation, is left out.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3]).duration
+            4.0
+        """
         return float(lengths(self._tables.epochs).sum())
 
     @property
     def utilization(self) -> float:
-        """The share of the workers' time that went on loading and collating, from 0 to 1."""
+        """The share of the workers' time spent on loading and collating, from 0 to 1.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 4], num_workers=2).utilization
+            0.625
+        """
         tables = self._tables
         busy = lengths(tables.samples).sum() + lengths(tables.batches, "collated", "ready").sum()
         return self._share(busy / max(tables.settings.num_workers, 1))
 
     @property
     def wait_fraction(self) -> float:
-        """The share of the time that the training loop spent in the loader, from 0 to 1."""
+        """The share of the time that the training loop spent in the loader, from 0 to 1.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 1], step_seconds=3).wait_fraction
+            0.25
+        """
         waits = lengths(self._tables.batches, "asked", "got").sum()
         return self._share(waits + lengths(self._tables.epochs, "stop").sum())
 
     @property
     def simulated(self) -> bool:
+        """Whether this timeline came from `simulate`.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3]).simulated
+            True
+        """
         return self._tables.settings.simulated
 
     def _share(self, seconds: float) -> float:
         return min(float(seconds) / self.duration, 1.0) if self.duration else 0.0
 
     def epoch(self, number: int) -> Timeline:
-        """Return one epoch, counted as in a list: 0 is the first here and -1 the last."""
+        """Return one epoch.
+
+        Args:
+            number: Counted as in a list: 0 is the first in this timeline, and -1 the last.
+
+        Returns:
+            A `Timeline` of that epoch alone.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3]).epoch(-1).duration
+            4.0
+        """
         count = len(self._tables.epochs)
         if not -count <= operator.index(number) < count:
             raise IndexError(
@@ -69,14 +117,34 @@ class Timeline:
         return Timeline(self._tables.of_epoch(number % count))
 
     def slowest(self, n: int = 5) -> list[Sample]:
-        """Return the `n` longest loads, the longest first."""
-        if operator.index(n) < 0:
-            raise ValueError(f"n must be 0 or more, but is {n}.")
-        rows = np.argsort(-lengths(self._tables.samples), kind="stable")[:n]
-        return samples_at(self._tables, rows)
+        """Return the longest loads.
+
+        Args:
+            n: How many to return, at most.
+
+        Returns:
+            Records with `.index`, `.seconds`, `.stages` and `.notes`, the longest first.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3, 2]).slowest(1)
+            [Sample(index=1, seconds=3.0, stages={}, notes={})]
+        """
+        rows = np.argsort(-lengths(self._tables.samples), kind="stable")
+        return samples_at(self._tables, rows[: whole_number("n", n)])
 
     def to_frame(self) -> pandas.DataFrame:
-        """Return a row for each load, with a column for each stage and note."""
+        """Return the loads as a table. This needs pandas.
+
+        Returns:
+            A `DataFrame` with a row for each load: its epoch, batch, index, worker and times, the
+            times of its batch, and a column for each stage and note.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3]).to_frame()["seconds"].tolist()
+            [1.0, 3.0]
+        """
         try:
             import pandas
         except ImportError:
@@ -106,12 +174,33 @@ class Timeline:
         return pandas.DataFrame(columns).join(pandas.DataFrame(extras, index=rows))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one JSON file, which Perfetto opens too. A name that ends in .gz is compressed."""
+        """Write one JSON file, which `Timeline.load` and Perfetto open.
+
+        Args:
+            path: The file to write or replace. A name that ends in .gz is compressed.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> simulate([1, 3]).save("run.json.gz")
+        """
         files.save(self._tables, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Timeline:
-        """Read a file that `save` wrote."""
+        """Read a file that `save` wrote. A damaged, foreign or newer one raises `ValueError`.
+
+        Args:
+            path: The file, compressed or not.
+
+        Returns:
+            The `Timeline` that was saved.
+
+        Example:
+            >>> from dlviz import Timeline, simulate
+            >>> simulate([1, 3]).save("run.json")
+            >>> Timeline.load("run.json").duration
+            4.0
+        """
         return cls(files.load(path))
 
     def __repr__(self) -> str:
@@ -123,10 +212,8 @@ class Timeline:
             f"{plural(int(tables.samples['count'].sum()), 'sample')}, "
             f"{plural(tables.settings.num_workers, 'worker')}"
         )
-        lines = [
-            f"{'Simulated timeline' if self.simulated else 'Timeline'}: {counts}",
-            headline(self),
-        ]
+        kind = "Simulated timeline" if self.simulated else "Timeline"
+        lines = [f"{kind}: {counts}", headline(self)]
         for slowest in self.slowest(1):
             typical = span(np.median(lengths(tables.samples)))
             lines.append(
@@ -177,10 +264,8 @@ def is_slow(seconds: np.ndarray) -> np.ndarray:
     return seconds >= slow_threshold(np.median(seconds) if len(seconds) else 0)
 
 
-# Words
-
-
 def headline(timeline: Timeline) -> str:
+    """Return the duration and the main shares of it, in one line."""
     who = "workers busy" if timeline._tables.settings.num_workers else "loading"
     text = (
         f"{span(timeline.duration)}, {who} {timeline.utilization:.0%}, "

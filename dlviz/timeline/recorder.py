@@ -14,12 +14,14 @@ import numpy as np
 from ..events import Event, Load, Loaded, WorkerStarted
 from .tables import COLUMNS, MAIN, Settings, Tables
 
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20  # about three million samples without stages
 NEVER = math.nan
 
 
 @dataclass(slots=True)
 class BatchLog:
+    """How one batch was loaded, and when the training loop waited for it and used it."""
+
     number: int
     loads: list[tuple[Load, bool]] = field(default_factory=list)  # and whether each began early
     asked: float = NEVER
@@ -28,10 +30,12 @@ class BatchLog:
     wait_cpu: float = 0.0
     step_cpu: float = 0.0
     device: tuple[float, float] = (NEVER, NEVER)  # on the device's clock
-    cost: int = 0  # an upper estimate of this object's bytes
+    nbytes: int = 0  # an upper estimate of this object's bytes
 
 
 class EpochLog:
+    """The `Observer` of one epoch. It sorts events by batch."""
+
     def __init__(self, recorder: Recorder, start: float) -> None:
         self._recorder = recorder
         self.start = self.stop = self.end = start
@@ -65,23 +69,25 @@ class EpochLog:
 
 
 class Recorder:
-    def __init__(self, most_bytes: float = MOST_BYTES) -> None:
+    """Holds the logs of all epochs, and drops the oldest batches beyond `max_bytes`."""
+
+    def __init__(self, max_bytes: float = MAX_BYTES) -> None:
         self.settings = Settings()
-        self._most_bytes, self._bytes, self._dropped = most_bytes, 0, 0
+        self._max_bytes, self._bytes, self._dropped = max_bytes, 0, 0
         self._batches: deque[tuple[EpochLog, BatchLog]] = deque()
         self._unix_lag_ns = time.time_ns() - time.perf_counter_ns()
 
     def charge(self, epoch: EpochLog, batch: BatchLog, nbytes: int) -> None:
-        """Count a batch's memory, and let the oldest batches go if there is too much."""
-        if not batch.cost:
+        """Count a batch's memory, and drop the oldest batches if there is too much."""
+        if not batch.nbytes:
             self._batches.append((epoch, batch))
             nbytes += 700 if len(epoch.batches) > 1 else 2500 + 200 * self.settings.num_workers
-        batch.cost += nbytes
+        batch.nbytes += nbytes
         self._bytes += nbytes
-        while self._bytes > self._most_bytes and len(self._batches) > 1:
+        while self._bytes > self._max_bytes and len(self._batches) > 1:
             epoch, oldest = self._batches.popleft()
             del epoch.batches[oldest.number]
-            self._bytes -= oldest.cost
+            self._bytes -= oldest.nbytes
             self._dropped += 1
             epoch.startups.clear()
             epoch.start = max(epoch.start, oldest.done)  # unchanged if that is NaN
@@ -89,14 +95,8 @@ class Recorder:
     def tables(self) -> Tables:
         epochs = sorted({epoch: None for epoch, _ in self._batches}, key=lambda each: each.start)
         origin = epochs[0].start if epochs else 0.0
-        builder = _Builder()
-        for epoch in epochs:
-            builder.add_epoch(epoch)
-        tables = builder.finish()
-        for table in tables.values():
-            for name in table.dtype.names or ():
-                if table.dtype[name].kind == "f" and not name.endswith("cpu"):
-                    table[name] -= origin
+        builder = _Builder(epochs)
+        tables = builder.finish(origin)
         return Tables(
             **tables,
             values=builder.values,
@@ -107,6 +107,7 @@ class Recorder:
 
 
 def _bytes_of(load: Load) -> int:
+    """Return an upper estimate of a load's memory, from the sizes of CPython's objects."""
     keys = 72 * len(load.keys) * load.samples_per_call
     if load.keys and type(load.keys[0]) is not int:
         keys += 4 * len(repr(load.keys))
@@ -114,19 +115,21 @@ def _bytes_of(load: Load) -> int:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    """Flattens logs into the rows of tables."""
+
+    def __init__(self, epochs: list[EpochLog]) -> None:
         self.rows: dict[str, list[Any]] = {name: [] for name in COLUMNS if name != "samples"}
         self.values: list[Any] = [{}]
         self._names: dict[str, int] = {}
         self._loads: list[tuple[int, int, int, bool, int]] = []
         self._keys: list[Any] = []
         self._times = array("d")
+        for number, epoch in enumerate(epochs):
+            self._add_epoch(number, epoch)
 
-    def add_epoch(self, epoch: EpochLog) -> None:
-        number = len(self.rows["epochs"])
-        self.rows["epochs"].append(
-            (epoch.start, max(epoch.start, epoch.stop), max(epoch.start, epoch.end))
-        )
+    def _add_epoch(self, number: int, epoch: EpochLog) -> None:
+        times = epoch.start, epoch.stop, epoch.end
+        self.rows["epochs"].append(tuple(max(epoch.start, each) for each in times))
         self.rows["startups"] += [(number, *each) for each in epoch.startups]
         for _, batch in sorted(epoch.batches.items()):
             worker, (start, end, cpu, nbytes) = MAIN, (NEVER, NEVER, 0.0, 0)
@@ -143,27 +146,33 @@ class _Builder:
     def _add_load(self, load: Load, early: bool) -> None:
         for call, name, start, end, notes in load.stages:
             if name not in self._names:
-                self._names[name] = self._keep(name)
-            row, where = len(self._keys) + call, self._keep(notes) if notes else 0
+                self._names[name] = self._store(name)
+            row, where = len(self._keys) + call, self._store(notes) if notes else 0
             self.rows["stages"].append((row, self._names[name], where, start, end))
         batch = len(self.rows["batches"])
         self._loads.append((batch, load.worker, load.samples_per_call, early, len(load.keys)))
         self._keys += load.keys
         self._times += load.times
 
-    def _keep(self, value: Any) -> int:
+    def _store(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def finish(self) -> dict[str, np.ndarray]:
+    def finish(self, origin: float) -> dict[str, np.ndarray]:
+        """Return the tables, with times counted from `origin`."""
         samples = np.zeros(len(self._keys), COLUMNS["samples"])
         *columns, calls = np.array(self._loads, np.int64).reshape(-1, 5).T
         for name, column in zip(("batch", "worker", "count", "early"), columns, strict=True):
             samples[name] = column.repeat(calls)
         samples["start"], samples["end"], samples["cpu"] = np.reshape(self._times, (-1, 3)).T
         samples["key"] = [
-            key if type(key) is int and 0 <= key < 2**63 else ~self._keep(key) for key in self._keys
+            key if type(key) is int and 0 <= key < 2**63 else ~self._store(key)
+            for key in self._keys
         ]
-        return {"samples": samples} | {
-            name: np.array(rows, COLUMNS[name]) for name, rows in self.rows.items()
-        }
+        tables = {name: np.array(rows, COLUMNS[name]) for name, rows in self.rows.items()}
+        tables["samples"] = samples
+        for table in tables.values():
+            for name in table.dtype.names or ():
+                if table.dtype[name].kind == "f" and not name.endswith("cpu"):
+                    table[name] -= origin
+        return tables

@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
-MAIN = -1  # in place of a worker's number: the training process
-MOST_WORKERS = 4096  # in a file or a simulation
+MAIN = -1  # instead of a worker's number: the training process
+MAX_WORKERS = 4096  # in a file or a simulation
 
 
-def _columns(whole: str, real: str) -> np.dtype[Any]:
-    return np.dtype([(n, "<i8") for n in whole.split()] + [(n, "<f8") for n in real.split()])
+def row_type(ints: str, floats: str) -> np.dtype[Any]:
+    """Return the dtype of a table with these columns, whose names are separated by spaces."""
+    return np.dtype([(n, "<i8") for n in ints.split()] + [(n, "<f8") for n in floats.split()])
 
 
-# `batch` and `sample` are rows of those tables. `name` and `notes` are places in `values`, and so
-# is ~key if `key` is negative. A time is NaN for what never happened.
+# `batch` and `sample` are rows of those tables. `name` and `notes` are positions in `values`, and
+# so is ~key if `key` is negative. A time is NaN for what never happened.
 COLUMNS = {
     # `stop` is when the training loop asked beyond the last batch
-    "epochs": _columns("", "start stop end"),
-    "startups": _columns("epoch worker", "start end"),
+    "epochs": row_type("", "start stop end"),
+    "startups": row_type("epoch worker", "start end"),
     # One call to the dataset, which returned `count` samples
-    "samples": _columns("batch worker key count early", "start end cpu"),
-    "stages": _columns("sample name notes", "start end"),
+    "samples": row_type("batch worker key count early", "start end cpu"),
+    "stages": row_type("sample name notes", "start end"),
     # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`
-    "batches": _columns(
+    "batches": row_type(
         "epoch number worker nbytes",
         "collated ready collate_cpu asked got done wait_cpu step_cpu device_start device_end",
     ),
@@ -52,6 +53,8 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Tables:
+    """Everything that a `Timeline` holds. `COLUMNS` describes the arrays."""
+
     epochs: np.ndarray
     startups: np.ndarray
     samples: np.ndarray
@@ -60,7 +63,7 @@ class Tables:
     values: list[Any]
     settings: Settings
     origin_ns: int  # Unix time
-    dropped: int = 0  # older batches that the recorder let go
+    dropped: int = 0  # older batches that the recorder dropped
 
     def key(self, row: int | np.integer[Any]) -> Any:
         key = int(self.samples["key"][row])

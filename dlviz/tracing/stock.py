@@ -1,6 +1,6 @@
-"""Timing torch's own iterator, by handing it stand-ins for the dataset and the two functions.
+"""Times torch's own iterator, by wrapping the dataset, `collate_fn` and `worker_init_fn`.
 
-Each batch comes back in an envelope with its timings, and is taken out before the user sees it.
+Each batch comes back with its timings, which are removed before the user sees it.
 """
 
 from __future__ import annotations
@@ -20,12 +20,16 @@ from ..events import Delivered, Loaded, Probe, WorkerStarted
 from ..timeline.recorder import EpochLog
 
 
-class Envelope(NamedTuple):  # torch pins the tensors inside a named tuple, and passes bytes by
+class TimedBatch(NamedTuple):
+    """What a worker sends. torch pins the tensors in a named tuple, and leaves bytes alone."""
+
     batch: Any
     timings: bytes
 
 
-class StandIn:
+class TracedDataset:
+    """Wraps a dataset, `collate_fn` and `worker_init_fn`, and times each call to them."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset, self._probe = loader.dataset, Probe()
         self._collate_fn, self._init_fn = loader.collate_fn, loader.worker_init_fn
@@ -55,7 +59,7 @@ class StandIn:
         return [load(get, key) for key in keys]
 
     def __iter__(self) -> Iterator[Any]:
-        return _Stream(self, iter(self._dataset))
+        return _TracedStream(self, iter(self._dataset))
 
     def _init(self, worker: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
@@ -63,33 +67,33 @@ class StandIn:
             self._init_fn(worker)
         self._started = perf_counter()
 
-    def _collate(self, samples: Any) -> Envelope:
+    def _collate(self, samples: Any) -> TimedBatch:
         probe, self._probe = self._probe, Probe()
         batch = probe.collate(self._collate_fn, samples)
         started, self._started = self._started, None
-        return Envelope(batch, pickle.dumps((probe.finish(self._dataset), started)))
+        return TimedBatch(batch, pickle.dumps((probe.finish(self._dataset), started)))
 
 
-class _Stream:
-    """An item's key is its place in this worker's stream. A generator would end at an error."""
+class _TracedStream:
+    """Times a stream's items, keyed by position. A generator would end at the first error."""
 
-    def __init__(self, stand_in: StandIn, items: Iterator[Any]) -> None:
-        self._stand_in, self._items, self._places = stand_in, items, itertools.count()
+    def __init__(self, dataset: TracedDataset, items: Iterator[Any]) -> None:
+        self._dataset, self._items, self._positions = dataset, items, itertools.count()
 
-    def __iter__(self) -> _Stream:
+    def __iter__(self) -> _TracedStream:
         return self
 
     def __next__(self) -> Any:
-        probe = self._stand_in._probe
+        probe = self._dataset._probe
         try:
-            return probe.load(lambda _: next(self._items), next(self._places))
+            return probe.load(lambda _: next(self._items), next(self._positions))
         except StopIteration:
             probe.forget_last()
             raise
 
 
-class Opener:
-    """Stands in for torch's iterator, and opens the envelopes."""
+class TracedIterator:
+    """Wraps torch's iterator, records each batch's timings, and yields the batch alone."""
 
     def __init__(self, iterator: Any, launched: float, logs: list[EpochLog]) -> None:
         # The last of `logs` is the epoch that the training loop is asking for.
@@ -104,7 +108,7 @@ class Opener:
         self._numbers = itertools.count()
         self._inner._reset(*args, **kwargs)
 
-    def __iter__(self) -> Opener:
+    def __iter__(self) -> TracedIterator:
         return self
 
     def __len__(self) -> int:

@@ -6,8 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-import math
-import numbers
 import time
 from collections.abc import Callable, Iterator
 from time import perf_counter, process_time
@@ -16,29 +14,45 @@ from typing import Any, ClassVar
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._common import machine, nesting
+from .._common.checks import number, whole_number
 from ..loader.epoch import Epoch
 from ..loader.loader import UnorderedLoader
 from ..timeline.record import Timeline
 from ..timeline.recorder import BatchLog, EpochLog, Recorder
 from ..timeline.tables import Settings
 from . import device
-from .stock import Opener, StandIn
+from .stock import TracedDataset, TracedIterator
 
 
-def trace(loader: DataLoader[Any]) -> Any:
-    """Return a copy of `loader` that yields the same batches, and records them in `.timeline`.
+def trace(loader: DataLoader[Any]) -> TracedLoader:
+    """Return a copy of a loader that yields the same batches, and records how they were loaded.
 
-    The copy shares the dataset and sampler, and has workers of its own.
+    Args:
+        loader: Any `DataLoader` or subclass. It is not changed.
+
+    Returns:
+        A loader whose `.timeline` holds every epoch so far. It shares the dataset and sampler,
+        and has workers of its own.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from dlviz import trace
+        >>> loader = trace(DataLoader(range(4), batch_size=2))
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3]]
+        >>> len(loader.timeline.slowest(10))
+        4
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"Tracing needs a DataLoader, but got {type(loader).__name__}. "
             "Pass the loader itself, before any wrapping: DataLoader(dataset, ...)."
         )
-    plain = loader._untraced() if isinstance(loader, _Traced) else copy.copy(loader)
+    plain = loader._untraced() if isinstance(loader, TracedLoader) else copy.copy(loader)
     # The record lives on a class of its own, since frameworks rebuild a loader from its type.
     state = {"_recorder": Recorder(), "_logs": [], "_clocks": [], "_base": type(plain)}
-    return _as(type(type(plain).__name__, (_Traced, type(plain)), state), plain, _iterator=None)
+    traced_class = type(type(plain).__name__, (TracedLoader, type(plain)), state)
+    return _copy_as(traced_class, plain, _iterator=None)
 
 
 def profile(
@@ -48,21 +62,29 @@ def profile(
     step_seconds: float = 0,
     max_batches: int | None = None,
 ) -> Timeline:
-    """Run one epoch on a copy of `loader`, and return its timeline.
+    """Run one epoch on a copy of a loader, and return its timeline.
 
     Args:
+        loader: Any `DataLoader` or subclass.
         step: Your training step, which is called with each batch.
-        step_seconds: How long to sleep after each batch, in place of a step.
-        max_batches: Stop after this many.
+        step_seconds: How long to sleep after each batch, instead of a step.
+        max_batches: Stop after this many batches.
+
+    Returns:
+        A `Timeline`, for `diagnose`, `gantt` or `simulate`.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from dlviz import profile
+        >>> timeline = profile(DataLoader(range(8), batch_size=2), step=print, max_batches=2)
+        tensor([0, 1])
+        tensor([2, 3])
     """
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function of a batch, but is {step!r}. Try step_seconds.")
-    if not (isinstance(step_seconds, numbers.Real) and 0 <= float(step_seconds) < math.inf):
-        raise ValueError(f"step_seconds must be 0 or more seconds, but is {step_seconds!r}.")
-    if max_batches is not None and not (
-        isinstance(max_batches, numbers.Integral) and max_batches > 0
-    ):
-        raise ValueError(f"max_batches must be 1 or more, or None, but is {max_batches!r}.")
+    step_seconds = number("step_seconds", step_seconds)
+    if max_batches is not None:
+        max_batches = whole_number("max_batches", max_batches, 1)
     traced = trace(loader)
     with contextlib.closing(iter(traced)) as batches:
         try:
@@ -79,14 +101,14 @@ def profile(
     return traced.timeline
 
 
-def _as(kind: type, loader: Any, **changes: Any) -> Any:
-    twin: Any = object.__new__(kind)
-    vars(twin).update(vars(loader), **changes)
-    return twin
+def _copy_as(kind: type, loader: Any, **changes: Any) -> Any:
+    clone: Any = object.__new__(kind)
+    vars(clone).update(vars(loader), **changes)
+    return clone
 
 
-class _Traced:
-    """Goes in front of the loader's own class."""
+class TracedLoader(DataLoader[Any]):
+    """What `trace` returns. It comes before the loader's own class, whose members all remain."""
 
     _recorder: ClassVar[Recorder]
     _logs: ClassVar[list[EpochLog]]  # holds the epoch that is being asked for a batch
@@ -95,39 +117,39 @@ class _Traced:
 
     @property
     def timeline(self) -> Timeline:
-        """Every epoch so far."""
+        """The `Timeline` of every epoch so far."""
         while self._clocks:
-            self._clocks[-1].read(wait=True)
+            self._clocks[-1].read(wait=True)  # first, so that an interrupt loses nothing
             self._clocks.pop()
         return Timeline(self._recorder.tables())
 
-    def __iter__(self) -> Iterator[Any]:
-        return _Watched(self, super().__iter__)  # type: ignore[misc]
+    def __iter__(self) -> Any:
+        return _TimedEpoch(self, super().__iter__)
 
     def _epoch(self, *, with_indices: bool) -> Iterator[Any]:
         """`UnorderedLoader` makes its iterators here."""
 
         def start() -> Epoch:
-            epoch = super(_Traced, self)._epoch(with_indices=with_indices)  # type: ignore[misc]
+            epoch = super(TracedLoader, self)._epoch(with_indices=with_indices)  # type: ignore[misc]
             epoch.observe = self._logs[-1].observe
             return epoch
 
-        return _Watched(self, start) if with_indices else start()
+        return _TimedEpoch(self, start) if with_indices else start()
 
-    def _get_iterator(self) -> Opener:
-        """And torch here. It is private, but the only place beneath a subclass's `__iter__`."""
+    def _get_iterator(self) -> Any:
+        """torch makes its iterators here: the only hook below a subclass's `__iter__`."""
         launched = perf_counter()
-        shadow = _as(self._base, self, **StandIn(self).attributes())  # type: ignore[arg-type]
-        return Opener(shadow._get_iterator(), launched, self._logs)
+        shadow = _copy_as(self._base, self, **TracedDataset(self).attributes())
+        return TracedIterator(shadow._get_iterator(), launched, self._logs)
 
     def _untraced(self) -> Any:
-        return copy.copy(_as(self._base, self, _iterator=None))
+        return copy.copy(_copy_as(self._base, self, _iterator=None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trace, (self._untraced(),)
 
 
-class _Watched:
+class _TimedEpoch:
     """Notes when the training loop asks for each batch, and when it gets it."""
 
     def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:
@@ -140,7 +162,7 @@ class _Watched:
         self._batches = start()
         self._waited = perf_counter() - self._log.start  # goes on the first batch's wait
 
-    def __iter__(self) -> _Watched:
+    def __iter__(self) -> _TimedEpoch:
         return self
 
     def __len__(self) -> int:

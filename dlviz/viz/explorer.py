@@ -12,13 +12,17 @@ from .._common import machine
 from .._common.text import span
 from ..simulation import simulation
 from ..simulation.costs import Costs
-from ..simulation.simulation import timeline_of
 from ..timeline.record import Timeline, headline, is_slow
+from ..timeline.tables import Settings
 from . import scene
 from .player import Player, with_still
 
-MOST_CALLS = 2400  # to replay, so that a control answers at once
-MOST_BATCHES = 600  # likewise
+MAX_CALLS = 2400  # to replay, so that a control answers at once
+MAX_BATCHES = 600  # likewise
+BATCH_SIZES = [2**n for n in range(10)]
+DEPTHS = [0, 1, 2, 4, 8, 16, 32, 64]  # of prefetching, where 0 is the loader's default
+SHARES = [0, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4]
+TIMES = [n * 10.0**power for power in range(-4, 2) for n in (1, 2, 5)]
 LOADERS = {
     "DataLoader": ("torch", True),
     "DataLoader, in_order=False": ("torch", False),
@@ -28,54 +32,22 @@ LOADERS = {
 
 
 class Explorer(widgets.VBox):
-    """`controls` holds the sliders by name, and `timeline` the simulation that they describe."""
+    """The widget that `explore` returns: `controls` by name, and their simulated `timeline`."""
 
     def __init__(self, source: Any) -> None:
-        epochs, settings = simulation.starting_point(source, most_calls=MOST_CALLS)
-        self._costs = costs = max(reversed(epochs), key=lambda each: len(each.keys))
+        epochs, settings = simulation.starting_point(source, max_calls=MAX_CALLS)
+        self._costs = max(reversed(epochs), key=lambda each: len(each.keys))
         measured = isinstance(source, Timeline)
         self._settings = settings if measured else replace(settings, num_workers=4)
-        self._slow = is_slow(costs.seconds)
-        typical = max(float(np.median(costs.seconds)), 1e-6)
-        slow = float(costs.seconds[self._slow].mean()) if self._slow.any() else 20 * typical
-        size = round(costs.step_samples) or 4
-        step = float(np.mean([each.cpu + each.wait for each in costs.steps]))
-        times = [n * 10.0**power for power in range(-4, 2) for n in (1, 2, 5)]
-        loader = next(k for k, v in LOADERS.items() if v == (settings.loader, settings.in_order))
-        depth = (
-            None
-            if settings.loader == "torch" and settings.prefetch_factor == 2
-            else settings.prefetch_factor
-        )
-        self.controls = {
-            "loader": widgets.Dropdown(options=list(LOADERS), value=loader, description="loader"),
-            "num_workers": _slider(
-                "workers", self._settings.num_workers, [*range(9), 12, 16, 24, 32], str
-            ),
-            "batch_size": _slider("batch size", size, [2**n for n in range(10)], str),
-            "prefetch_factor": _slider(
-                "prefetch", depth or 0, [0, 1, 2, 4, 8, 16, 32, 64], lambda n: str(n or "default")
-            ),
-            "step_seconds": _slider("step time", step, [0, *times[:15]], span),
-            "slow_share": _slider(
-                "slow share",
-                float(self._slow.mean()),
-                [0, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4],
-                lambda n: f"{n * 100:.3g}%",
-            ),
-            "slow_seconds": _slider(
-                "slow cost", slow, [each for each in times if each > typical], span
-            ),
-        }
+        self._slow = is_slow(self._costs.seconds)
+        self.controls = _controls(self._costs, self._settings, self._slow)
         self._initial = self._values()
         self._summary, self._player = widgets.Label(), Player([])
         self._update()
         for control in self.controls.values():
             control.observe(self._update, "value")
-        box = widgets.Layout(flex_flow="row wrap")
-        super().__init__(
-            [widgets.Box(list(self.controls.values()), layout=box), self._summary, self._player]
-        )
+        box = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
+        super().__init__([box, self._summary, self._player])
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -87,17 +59,15 @@ class Explorer(widgets.VBox):
         costs = self._costs
         if "slow_share" in moved or "slow_seconds" in moved:
             costs = self._with_slow_samples(now["slow_share"], now["slow_seconds"])
-        keep_batches = costs.sizes is not None and "batch_size" not in moved
-        epochs, settings = simulation.change(
-            simulation.with_work([costs], moved.get("step_seconds"), {}),
-            self._settings,
-            *LOADERS[now["loader"]],
-            now["num_workers"],
-            None if keep_batches else now["batch_size"],
-        )
-        settings = replace(settings, prefetch_factor=now["prefetch_factor"] or None)
-        shown = epochs[0].first(min(MOST_CALLS, MOST_BATCHES * now["batch_size"]))
-        self.timeline = timeline_of([shown], settings)
+        changes = {name: now[name] or None for name in ("batch_size", "prefetch_factor")}
+        if costs.sizes is not None and "batch_size" not in moved:
+            changes["batch_size"] = None  # keep the measured batches
+        changes["loader"], changes["in_order"] = LOADERS[now["loader"]]
+        changes["num_workers"] = now["num_workers"]
+        epochs = simulation.with_work([costs], moved.get("step_seconds"), {})
+        epochs, settings = simulation.change(epochs, self._settings, **changes)
+        shown = epochs[0].first(min(MAX_CALLS, MAX_BATCHES * now["batch_size"]))
+        self.timeline = simulation.timeline_of([shown], settings)
         self._summary.value = f"Simulated, {shown.count.sum():,} samples: {headline(self.timeline)}"
         self._player.show(scene.build({now["loader"]: self.timeline}, "explore"))
 
@@ -119,11 +89,28 @@ class Explorer(widgets.VBox):
         return "<sliders over a simulated loader>"
 
 
-def _slider(name: str, value: float, choices: list[Any], label: Any) -> widgets.SelectionSlider:
-    options = {label(each): each for each in [*choices, value]}
+def _controls(costs: Costs, settings: Settings, slow: np.ndarray) -> dict[str, Any]:
+    """Return the controls, set to describe the run as it is."""
+    typical = max(float(np.median(costs.seconds)), 1e-6)
+    slow_cost = float(costs.seconds[slow].mean()) if slow.any() else 20 * typical
+    step = float(np.mean([each.cpu + each.wait for each in costs.steps]))
+    loader = next(k for k, v in LOADERS.items() if v == (settings.loader, settings.in_order))
+    is_default = settings.loader == "torch" and settings.prefetch_factor == 2
+    depth = 0 if is_default else settings.prefetch_factor or 0
+    return {
+        "loader": widgets.Dropdown(options=list(LOADERS), value=loader, description="loader"),
+        "num_workers": _slider("workers", settings.num_workers, [*range(9), 12, 16, 24, 32]),
+        "batch_size": _slider("batch size", round(costs.step_samples) or 4, BATCH_SIZES),
+        "prefetch_factor": _slider("prefetch", depth, DEPTHS, lambda n: str(n or "default")),
+        "step_seconds": _slider("step time", step, [0, *TIMES[:15]], span),
+        "slow_share": _slider("slow share", slow.mean(), SHARES, lambda n: f"{n * 100:.3g}%"),
+        "slow_seconds": _slider("slow cost", slow_cost, [n for n in TIMES if n > typical], span),
+    }
+
+
+def _slider(name: str, value: float, choices: list[Any], label: Any = str) -> Any:
+    by_label = {label(each): each for each in [*choices, value]}
+    options = sorted(by_label.items(), key=lambda option: option[1])
     return widgets.SelectionSlider(
-        options=sorted(options.items(), key=lambda option: option[1]),
-        value=value,
-        description=name,
-        continuous_update=False,
+        options=options, value=value, description=name, continuous_update=False
     )

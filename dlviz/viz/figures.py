@@ -9,14 +9,16 @@ import sys
 from typing import Any
 
 from matplotlib import font_manager, rcParams
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patches import Patch
 
 from .._common.text import printable
 
-DPI = 96
-AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a label is never mathematics
+DPI, WIDTH = 96, 9.6  # a figure is WIDTH inches wide, which fills a notebook cell
+LEGEND: dict[str, Any] = {"frameon": False, "handlelength": 1, "borderaxespad": 0}
 
 
 class Picture(Figure):
@@ -27,16 +29,20 @@ class Picture(Figure):
 
 
 def new_figure(width: float, height: float, *, managed: bool = True) -> Figure:
-    options: dict[str, Any] = {
-        "figsize": (width, height),
-        "dpi": DPI,
-        "layout": ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08),
-    }
+    """Return a figure, which pyplot manages only in a script that has imported pyplot."""
+    layout = ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
+    options: dict[str, Any] = {"figsize": (width, height), "dpi": DPI, "layout": layout}
     if managed and "matplotlib.pyplot" in sys.modules and "ipykernel" not in sys.modules:
         return sys.modules["matplotlib.pyplot"].figure(**options)
     figure = Picture(**options)
     FigureCanvasAgg(figure)
     return figure
+
+
+def add_legend(ax: Axes, colours: dict[str, str], **options: Any) -> None:
+    """Put a legend in one row above the axes."""
+    keys = [Patch(color=colour, label=name) for name, colour in colours.items()]
+    ax.legend(handles=keys, ncols=len(keys), **LEGEND, **options)
 
 
 def drawable(text: str) -> str:
@@ -46,8 +52,9 @@ def drawable(text: str) -> str:
 
 def text_style(*texts: str) -> dict[str, Any]:
     """Return the options to draw a user's text: as text, in fonts that have its characters."""
-    others = sorted(filter(None, map(_family, set("".join(texts)))))
-    return {**AS_TEXT, "family": [*rcParams["font.family"], *dict.fromkeys(others)]}
+    others = {family for character in set("".join(texts)) if (family := _family(character))}
+    families = [*rcParams["font.family"], *sorted(others)]
+    return {"parse_math": False, "usetex": False, "family": families}
 
 
 def _family(character: str) -> str | None:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from ..timeline.files import output_path
 from . import charts
-from .scene import Run
+from .scene import Panel
 
-FRAME_MS, HOLD_MS = 100, 2500
+FRAME_MS, HOLD_MS = 100, 2500  # how long each frame shows, and the last one
 
 
-def save(runs: list[Run], path: str | os.PathLike[str], seconds: float) -> None:
+def save(panels: list[Panel], path: str | os.PathLike[str], seconds: float) -> None:
     """Draw the chart with and without its bars, and wipe from one to the other."""
     from tqdm.auto import tqdm
 
-    path = Path(path).expanduser()
+    path = output_path(path)
     if path.suffix.lower() != ".gif":
         raise ValueError(f"An animation is saved as a GIF, so {str(path)!r} must end in .gif.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: there is no folder {path.parent}.")
-    ax = charts.new_axes(runs)
-    figure = charts.draw(runs, ax)
+    ax = charts.new_axes(panels)
+    figure = charts.draw(panels, ax)
 
     def pixels() -> np.ndarray:
         figure.canvas.draw()
@@ -37,22 +35,12 @@ def save(runs: list[Run], path: str | os.PathLike[str], seconds: float) -> None:
     empty, box = pixels(), ax.get_window_extent()
     palette = Image.fromarray(full).quantize(128, Image.Quantize.MAXCOVERAGE, kmeans=1)
     frames, rows = [], slice(len(full) - int(box.y1), len(full) - int(box.y0))
-    for x in tqdm(
-        np.linspace(box.x0, box.x1, round(seconds * 1000 / FRAME_MS)).astype(int),
-        path.name,
-        unit="frame",
-    ):
+    playheads = np.linspace(box.x0, box.x1, round(seconds * 1000 / FRAME_MS)).astype(int)
+    for x in tqdm(playheads, path.name, unit="frame"):
         frame = empty.copy()
         frame[:, :x], frame[rows, x] = full[:, :x], 90
         frames.append(frame)
-    first, *rest = (
-        Image.fromarray(each).quantize(palette=palette, dither=Image.Dither.NONE)
-        for each in [*frames, full]
-    )
-    first.save(
-        path,
-        save_all=True,
-        append_images=rest,
-        duration=[FRAME_MS] * len(frames) + [HOLD_MS],
-        loop=0,
-    )
+    images = map(Image.fromarray, [*frames, full])
+    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in images)
+    durations = [FRAME_MS] * len(frames) + [HOLD_MS]
+    first.save(path, save_all=True, append_images=rest, duration=durations, loop=0)

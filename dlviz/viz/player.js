@@ -4,7 +4,7 @@
 
 const LEFT = 92, RIGHT = 10, TITLE = 26, ROW = 20, AXIS = 24;
 const SPEEDS = [0.001, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 100, 1000, 10000, 100000];
-const MOST_ZOOM = 12; // doublings
+const MAX_ZOOM = 12; // doublings
 const ALWAYS_VISIBLE = ["slow sample", "started early"];
 
 const STYLE = `
@@ -189,7 +189,7 @@ function build(el) {
     scrub: add(bar, "input", slider("scrub", 1)),
     clock: add(bar, "span", { className: "dlviz-time" }),
     speed: add(add(bar, "label", { textContent: "speed" }), "select", { className: "dlviz-speed" }),
-    zoom: add(add(bar, "label", { textContent: "zoom" }), "input", slider("zoom", MOST_ZOOM)),
+    zoom: add(add(bar, "label", { textContent: "zoom" }), "input", slider("zoom", MAX_ZOOM)),
     tip: add(root, "div", { className: "dlviz-tip", hidden: true }),
   };
 }

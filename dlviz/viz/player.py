@@ -12,35 +12,42 @@ import anywidget
 import traitlets
 
 from . import charts, figures, gif
-from .scene import KINDS, Run
+from .scene import KINDS, Panel
 
-PLAY_SECONDS = 6.0  # that a whole run takes to play, about
+PLAY_SECONDS = 6.0  # about how long a whole run takes to play
 
 
 class Player(anywidget.AnyWidget):
+    """The widget that `animate` returns."""
+
     _esm = Path(__file__).with_name("player.js").read_text(encoding="utf-8")
     scene = traitlets.Unicode().tag(sync=True)  # as one string, which a notebook stores compactly
     autoplay = traitlets.Bool(False).tag(sync=True)
 
-    def __init__(self, runs: list[Run], *, autoplay: bool = False) -> None:
-        self._runs = runs
-        super().__init__(scene=_encode(runs), autoplay=autoplay)
+    def __init__(self, panels: list[Panel], *, autoplay: bool = False) -> None:
+        self._panels = panels
+        super().__init__(scene=_encode(panels), autoplay=autoplay)
 
-    def show(self, runs: list[Run]) -> None:
-        self._runs, self.scene = runs, _encode(runs)
+    def show(self, panels: list[Panel]) -> None:
+        self._panels, self.scene = panels, _encode(panels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the animation as a GIF."""
-        gif.save(self._runs, path, PLAY_SECONDS)
+        """Write the animation as a GIF.
+
+        Args:
+            path: The file to write, whose name must end in .gif.
+        """
+        gif.save(self._panels, path, PLAY_SECONDS)
 
     def still(self) -> bytes:
-        return figures.png(charts.draw(self._runs, charts.new_axes(self._runs)))
+        return figures.png(charts.draw(self._panels, charts.new_axes(self._panels)))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         return with_still(super()._repr_mimebundle_(**kwargs), self.still(), repr(self))
 
     def __repr__(self) -> str:
-        return f"<animated Gantt chart: {', '.join(run.title or 'one run' for run in self._runs)}>"
+        titles = ", ".join(panel.title or "one run" for panel in self._panels)
+        return f"<animated Gantt chart: {titles}>"
 
 
 def with_still(bundle: Any, png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -49,13 +56,14 @@ def with_still(bundle: Any, png: bytes, text: str) -> tuple[dict[str, Any], dict
     return {**data, "image/png": base64.b64encode(png).decode(), "text/plain": text}, metadata
 
 
-def _encode(runs: list[Run]) -> str:
-    def rounded(item: tuple[Any, ...]) -> list[Any]:
-        return [round(each, 7) if isinstance(each, float) else each for each in item]
+def _encode(panels: list[Panel]) -> str:
+    def rounded(items: list[Any]) -> list[list[Any]]:
+        return [[round(x, 7) if isinstance(x, float) else x for x in item] for item in items]
 
     plain = [
-        {**vars(run), "bars": list(map(rounded, run.bars)), "links": list(map(rounded, run.links))}
-        for run in runs
+        {name: getattr(panel, name) for name in ("title", "headline", "rows", "loop", "end")}
+        | {"bars": rounded(panel.bars), "links": rounded(panel.links)}
+        for panel in panels
     ]
     scene = {"runs": plain, "kinds": list(KINDS.items()), "playSeconds": PLAY_SECONDS}
     return json.dumps(scene, separators=(",", ":"), ensure_ascii=False)

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._common.text import name_key, shorten, span
 from ..timeline.record import Timeline, headline, is_slow, samples_at, tables_of
-from ..timeline.tables import MAIN, Tables, lengths, total_until
+from ..timeline.tables import Tables, lengths, total_until
 
-MOST_BARS = 12_000  # in a whole scene
-MOST_TEXT = 600_000  # bytes of tooltips, likewise
+MAX_BARS = 12_000  # in a whole chart, which keeps a saved notebook small
+MAX_TEXT = 600_000  # bytes of tooltips, likewise
 
 # In the order of painting. The colours differ in lightness too, for colour-blind readers.
 KINDS = {
@@ -35,6 +34,8 @@ STARTUP, SAMPLE, COLLATE, SLOW, EARLY, WAIT, STEP, BLOCKING = range(len(KINDS))
 
 
 class Bar(NamedTuple):
+    """One rectangle. `kind` is a position in `KINDS`."""
+
     row: int
     kind: int
     start: float
@@ -52,33 +53,15 @@ class Link(NamedTuple):
     name: str
 
 
-@dataclass
-class Run:
-    title: str
-    headline: str
-    rows: list[str]
-    loop: int  # the training loop's row
-    end: float
-    bars: list[Bar] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
-
-
-def build(timelines: Timeline | Mapping[str, Timeline], caller: str) -> list[Run]:
+def build(timelines: Timeline | Mapping[str, Timeline], caller: str) -> list[Panel]:
     labelled = timelines if isinstance(timelines, Mapping) else {"": timelines}
     if not labelled:
         raise ValueError(f"{caller} needs at least one timeline, as in {{'before': timeline}}.")
-    tables = [tables_of(timeline, caller) for timeline in labelled.values()]
-    runs = []
-    for (label, timeline), offset in zip(labelled.items(), _offsets(tables), strict=True):
-        title = (
-            f"{shorten(str(label), 60)} (simulated)".strip()
-            if timeline.simulated
-            else shorten(str(label), 60)
-        )
-        runs.append(
-            _Painter(timeline._tables, offset, len(labelled)).paint(title, headline(timeline))
-        )
-    return runs
+    offsets = _offsets([tables_of(timeline, caller) for timeline in labelled.values()])
+    return [
+        Panel(str(label), timeline, float(offset), len(labelled))
+        for (label, timeline), offset in zip(labelled.items(), offsets, strict=True)
+    ]
 
 
 def _offsets(runs: list[Tables]) -> list[float]:
@@ -92,111 +75,90 @@ def _offsets(runs: list[Tables]) -> list[float]:
     return [-each.epochs["start"].min() for each in runs]
 
 
-class _Painter:
-    def __init__(self, tables: Tables, offset: float, runs: int) -> None:
-        self.tables, self.offset = tables, float(offset)
-        self.most_bars, self.text_left = MOST_BARS // runs, MOST_TEXT // runs
-        self.loop = max(tables.settings.num_workers, 1)
-        self.window = tables.epochs["start"].min(), tables.epochs["end"].max()
+class Panel:
+    """The rows, bars and links of one timeline, in a chart that has `panels` of them."""
+
+    def __init__(self, label: str, timeline: Timeline, offset: float, panels: int) -> None:
+        self._tables = tables = timeline._tables
+        self._offset, self._text_left = offset, MAX_TEXT // panels
+        self._window = tables.epochs["start"].min(), tables.epochs["end"].max()
+        title = shorten(label, 60)
+        self.title = f"{title} (simulated)".strip() if timeline.simulated else title
+        self.headline, self.end = headline(timeline), float(self._window[1]) + offset
+        self.rows = [f"worker {n}" for n in range(tables.settings.num_workers)] or ["loading"]
+        self.loop = len(self.rows)  # the training loop's row
+        self.rows += ["training loop", "GPU"] if tables.settings.device else ["training loop"]
         self.bars: list[Bar] = []
+        self.links: list[Link] = []
+        self._add_all(MAX_BARS // panels)
 
-    def paint(self, title: str, headline: str) -> Run:
-        tables, batches = self.tables, self.tables.batches
-        rows = [f"worker {n}" for n in range(tables.settings.num_workers)] or ["loading"]
-        rows += ["training loop", *["GPU"] * bool(tables.settings.device)]
-        links = self._samples()
-        for kind, start, end, row in [
-            (WAIT, "asked", "got", self.loop),
-            (STEP, "got", "done", self.loop),
-            (STEP, "device_start", "device_end", self.loop + 1),
-            (COLLATE, "collated", "ready", _rows(batches)),
-        ]:
-            self._spans(
-                kind, batches[start], batches[end], row, self.most_bars // 8, self._batch_tips
-            )
-        self._spans(
-            WAIT, tables.epochs["stop"], tables.epochs["end"], self.loop, self.most_bars // 16
-        )
-        startups = tables.startups
-        self._spans(
-            STARTUP, startups["start"], startups["end"], _rows(startups), self.most_bars // 16
-        )
-        self.bars.sort(key=lambda bar: bar.kind)
-        return Run(
-            title, headline, rows, self.loop, float(self.window[1]) + self.offset, self.bars, links
-        )
-
-    def _samples(self) -> list[Link]:
-        samples = self.tables.samples
+    def _add_all(self, limit: int) -> None:
+        """Share out about `limit` bars among the kinds."""
+        tables, loop = self._tables, self.loop
+        samples, batches, startups = tables.samples, tables.batches, tables.startups
         slow = is_slow(lengths(samples))
         kinds = np.where(samples["early"] == 1, EARLY, np.where(slow, SLOW, SAMPLE))
-        self._spans(
-            kinds,
-            samples["start"],
-            samples["end"],
-            _rows(samples),
-            self.most_bars // 2,
-            self._sample_tips,
-        )
-        # The loop waits for a slow sample while it is waiting for that sample's batch.
-        batches = self.tables.batches[samples["batch"][slow]]
-        starts = np.maximum(samples["start"][slow], batches["asked"])
-        ends = np.minimum(samples["end"][slow], batches["got"])
-        overlaps, found = np.nan_to_num(ends - starts), np.flatnonzero(slow)
-        links = []
-        for each in np.argsort(-overlaps)[: min((overlaps > 0).sum(), self.most_bars // 12)]:
-            row = max(int(samples["worker"][found[each]]), 0)
-            start, end = float(starts[each]) + self.offset, float(ends[each]) + self.offset
-            self.bars.append(Bar(row, BLOCKING, start, end))
-            key = self.tables.key(found[each])
-            name = f"#{key}" if isinstance(key, int) else name_key(key).removeprefix("index ")
-            links.append(Link(row, start, end, shorten(name, 24)))
-        return links
+        self._add(kinds, samples[["start", "end"]], _rows(samples), limit // 2, self._sample_tips)
+        self._add_links(np.flatnonzero(slow), limit // 12)
+        for kind, columns, rows in [
+            (WAIT, ["asked", "got"], loop),
+            (STEP, ["got", "done"], loop),
+            (STEP, ["device_start", "device_end"], loop + 1),
+            (COLLATE, ["collated", "ready"], _rows(batches)),
+        ]:
+            self._add(kind, batches[columns], rows, limit // 8, self._batch_tips)
+        self._add(WAIT, tables.epochs[["stop", "end"]], loop, limit // 16)
+        self._add(STARTUP, startups[["start", "end"]], _rows(startups), limit // 16)
+        self.bars.sort(key=lambda bar: bar.kind)
 
-    def _spans(
-        self, kinds: Any, starts: Any, ends: Any, rows: Any, most: int, tips: Any = None
-    ) -> None:
-        """Add at most `most` bars for these spans. The longest get their tooltips first."""
-        kinds, rows = np.broadcast_to(kinds, len(starts)), np.broadcast_to(rows, len(starts))
+    def _add_links(self, slow: np.ndarray, limit: int) -> None:
+        """The loop waits for a slow sample while it is waiting for that sample's batch."""
+        samples = self._tables.samples[slow]
+        batches, rows = self._tables.batches[samples["batch"]], _rows(samples).tolist()
+        starts = np.maximum(samples["start"], batches["asked"])
+        ends = np.minimum(samples["end"], batches["got"])
+        overlaps = np.nan_to_num(ends - starts)
+        for at in np.argsort(-overlaps)[: min((overlaps > 0).sum(), limit)]:
+            start, end = float(starts[at]) + self._offset, float(ends[at]) + self._offset
+            key = self._tables.key(slow[at])
+            name = f"#{key}" if isinstance(key, int) else name_key(key).removeprefix("index ")
+            self.bars.append(Bar(rows[at], BLOCKING, start, end))
+            self.links.append(Link(rows[at], start, end, shorten(name, 24)))
+
+    def _add(self, kinds: Any, spans: Any, rows: Any, limit: int, tips: Any = None) -> None:
+        """Add at most `limit` bars for a table of starts and ends. The longest get tooltips."""
+        starts, ends = (spans[column] for column in spans.dtype.names)
+        kinds, rows = np.broadcast_to(kinds, len(spans)), np.broadcast_to(rows, len(spans))
         seconds = np.nan_to_num(ends - starts)
         chosen = np.flatnonzero(seconds > 0)
-        if len(chosen) > most:
-            least = np.partition(seconds[chosen], -most // 2)[-most // 2]
+        if len(chosen) > limit:
+            least = np.partition(seconds[chosen], -limit // 2)[-limit // 2]
             stands_out = seconds[chosen] > max(least, 2 * np.median(seconds[chosen]))
-            merged, chosen = chosen[~stands_out], chosen[stands_out]
-            self._merge(
-                int(kinds[merged].min()),
-                starts[merged],
-                ends[merged],
-                rows[merged],
-                most - len(chosen),
-            )
+            rest, chosen = chosen[~stands_out], chosen[stands_out]
+            kind = int(kinds[rest].min())
+            self._add_slices(kind, starts[rest], ends[rest], rows[rest], limit - len(chosen))
         chosen = chosen[np.argsort(-seconds[chosen])]
         for at, tip in zip(chosen, tips(chosen) if tips else [""] * len(chosen), strict=True):
-            self.text_left -= len(tip.encode())
-            if self.text_left < 0:
+            self._text_left -= len(tip.encode())
+            if self._text_left < 0:
                 tip = shorten(tip.partition("\n")[0], 24)
-            start, end = float(starts[at]) + self.offset, float(ends[at]) + self.offset
+            start, end = float(starts[at]) + self._offset, float(ends[at]) + self._offset
             self.bars.append(Bar(int(rows[at]), int(kinds[at]), start, end, 1.0, tip))
 
-    def _merge(
-        self, kind: int, starts: np.ndarray, ends: np.ndarray, rows: np.ndarray, most: int
-    ) -> None:
+    def _add_slices(self, kind: int, starts: Any, ends: Any, rows: Any, limit: int) -> None:
+        """Merge spans into slices of equal length, whose height shows how busy the row was."""
         used = np.unique(rows).tolist()
-        edges = np.linspace(*self.window, max(most // len(used), 8) + 1)
-        times = (edges + self.offset).tolist()
+        edges = np.linspace(*self._window, max(limit // len(used), 8) + 1)
+        times = (edges + self._offset).tolist()
         for row in used:
-            busy = np.diff(total_until(edges, starts[rows == row], ends[rows == row])) / np.diff(
-                edges
-            )
-            for at in np.flatnonzero(busy >= 0.005):
-                self.bars.append(
-                    Bar(row, kind, times[at], times[at + 1], round(min(float(busy[at]), 0.99), 2))
-                )
+            seconds = np.diff(total_until(edges, starts[rows == row], ends[rows == row]))
+            busy = np.minimum(seconds / np.diff(edges), 0.99).round(2)  # 1 would mean a single bar
+            for at in np.flatnonzero(busy):
+                self.bars.append(Bar(row, kind, times[at], times[at + 1], float(busy[at])))
 
     def _sample_tips(self, rows: np.ndarray) -> list[str]:
         tips = []
-        for sample in samples_at(self.tables, rows):
+        for sample in samples_at(self._tables, rows):
             lines = [name_key(sample.index)]
             lines += [f"{name}: {span(seconds)}" for name, seconds in sample.stages.items()]
             lines += [f"{name} = {value}" for name, value in sample.notes.items()]
@@ -205,13 +167,12 @@ class _Painter:
 
     def _batch_tips(self, rows: np.ndarray) -> list[str]:
         tips = []
-        for number, ready, got in self.tables.batches[["number", "ready", "got"]][rows].tolist():
-            tips.append(
-                f"batch {number}"
-                + ("" if math.isnan(got - ready) else f"\nsat for {span(max(got - ready, 0))}")
-            )
+        for number, ready, got in self._tables.batches[["number", "ready", "got"]][rows].tolist():
+            sat = "" if math.isnan(got - ready) else f"\nsat for {span(max(got - ready, 0))}"
+            tips.append(f"batch {number}{sat}")
         return tips
 
 
 def _rows(table: np.ndarray) -> np.ndarray:
-    return np.where(table["worker"] == MAIN, 0, table["worker"])
+    """Loading in the training process, whose number is negative, goes on the first row."""
+    return np.maximum(table["worker"], 0)

@@ -15,7 +15,19 @@ if TYPE_CHECKING:
 
 
 def animate(timelines: Timeline | Mapping[str, Timeline]) -> Player:
-    """Return `gantt`'s chart as a widget to play, scrub, zoom and hover over, or to `.save`."""
+    """Return `gantt`'s chart as a widget to play, scrub, zoom and hover over.
+
+    Args:
+        timelines: One `Timeline`, or a dict from label to timeline.
+
+    Returns:
+        A Jupyter widget. Its `.save("run.gif")` writes a GIF.
+
+    Example:
+        >>> from dlviz import animate, simulate
+        >>> animate({"2 workers": simulate([0.01] * 15 + [0.2], num_workers=2)})
+        <animated Gantt chart: 2 workers (simulated)>
+    """
     _require_widgets("animate")
     from .player import Player
 
@@ -23,7 +35,21 @@ def animate(timelines: Timeline | Mapping[str, Timeline]) -> Player:
 
 
 def explore(timeline_or_seconds_per_sample: Timeline | Iterable[float]) -> Explorer:
-    """Return a widget with sliders over `simulate`."""
+    """Return sliders that change a simulated loader, above its chart.
+
+    Args:
+        timeline_or_seconds_per_sample: A `Timeline`, or the seconds that each sample takes.
+
+    Returns:
+        A Jupyter widget. `.controls` holds the sliders by name, and `.timeline` the simulation.
+
+    Example:
+        >>> from dlviz import explore
+        >>> sliders = explore([1.0] * 16)
+        >>> sliders.controls["num_workers"].value = 2
+        >>> sliders.timeline.duration
+        8.0
+    """
     _require_widgets("explore")
     from .explorer import Explorer
 

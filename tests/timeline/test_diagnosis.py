@@ -13,7 +13,7 @@ from dlviz.timeline.tables import Settings
 
 
 def run(seconds, computing=False, settings=None, **more):
-    epoch = costs.made_up(seconds)
+    epoch = costs.from_seconds(seconds)
     if computing:
         epoch = replace(epoch, cpu=epoch.wait, wait=epoch.cpu)
     settings = Settings(**{"num_workers": 2, "batch_size": 8, "cores": 2, **(settings or {})})
@@ -65,7 +65,7 @@ def test_stock_pytorch_is_advised_where_it_is_enough_and_the_gain_is_the_simulat
 
 @pytest.mark.parametrize(("shift", "words"), [(0, "The same ones"), (1, "Other ones")])
 def test_it_says_whether_the_same_samples_are_slow_again(shift, words):
-    epochs = [costs.made_up(TAIL), costs.made_up(np.roll(TAIL, shift))]
+    epochs = [costs.from_seconds(TAIL), costs.from_seconds(np.roll(TAIL, shift))]
     timeline = simulation.timeline_of(epochs, Settings(num_workers=8, batch_size=8))
     assert words in diagnose(timeline).findings[0].evidence
 

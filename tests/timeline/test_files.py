@@ -5,11 +5,13 @@ import math
 import tracemalloc
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from dlviz import Timeline, diagnose, gantt, profile, simulate, stage
+from dlviz.timeline.tables import COLUMNS
 from tests.helpers import FIXTURES, Items
 
 STORED = FIXTURES / "timeline_v1.json"
@@ -46,6 +48,16 @@ def test_version_1_keeps_opening():
     (slowest,) = timeline.slowest(1)
     assert (slowest.index, slowest.notes, [*slowest.stages]) == (5, {"path": "5.jpg"}, ["read"])
     assert diagnose(timeline).findings and gantt(timeline).axes
+
+
+def test_a_new_column_does_not_change_format_1(tmp_path, monkeypatch):
+    before = json.loads(STORED.read_text())["dlviz"]
+    wider = np.dtype([("new", "<f8"), *COLUMNS["samples"].descr])
+    monkeypatch.setitem(COLUMNS, "samples", wider)
+    timeline = Timeline.load(STORED)
+    assert timeline._tables.samples["new"].tolist() == [0] * 32
+    timeline.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["dlviz"] == before
 
 
 def test_the_file_is_a_chrome_trace(timeline, tmp_path):
@@ -92,7 +104,7 @@ def test_json_that_was_saved_again_loads_the_same(timeline, resave, tmp_path):
 
 
 def test_any_text_comes_back_exactly(tmp_path, monkeypatch):
-    monkeypatch.setattr("dlviz.timeline.files.MOST_ITEMS", 20)  # punctuation in text is no item
+    monkeypatch.setattr("dlviz.timeline.stored.MAX_ITEMS", 20)  # punctuation in text is no item
     text = '\udcff\0\x1b猫 "dlviz": {\\' + "[{," * 30 + "\\"
 
     def load(key):
@@ -153,7 +165,7 @@ def edited(**changes):
     ],
 )
 def test_bad_files_are_named(content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("dlviz.timeline.files.MOST_BYTES", 2**20)
+    monkeypatch.setattr("dlviz.timeline.files.MAX_BYTES", 2**20)
     (tmp_path / "bad.json").write_bytes(content())
     with pytest.raises(ValueError, match=rf"bad\.json.*{message}"):
         Timeline.load(tmp_path / "bad.json")

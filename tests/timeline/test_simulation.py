@@ -73,7 +73,7 @@ def later_epoch(*slow_by_epoch, step=0.0, **settings):
     epochs = []
     for number, slow in enumerate(slow_by_epoch):
         keys = random.Random(number).sample(range(2400), 2400)
-        each = costs.made_up([1.0 if key % 100 == slow else 0.002 for key in keys])
+        each = costs.from_seconds([1.0 if key % 100 == slow else 0.002 for key in keys])
         each.keys[:] = keys
         epochs.append(each)
     settings = Settings("dlviz", num_workers=8, batch_size=32, **settings)
@@ -121,6 +121,6 @@ def test_wrong_history_costs_next_to_nothing():
     ],
 )
 def test_bad_arguments_are_named(source, settings, message, monkeypatch):
-    monkeypatch.setattr(costs, "MOST_SAMPLES", 1000)
+    monkeypatch.setattr(costs, "MAX_SAMPLES", 1000)
     with pytest.raises((TypeError, ValueError), match=message):
         simulate(source, **settings)

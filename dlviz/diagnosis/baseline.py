@@ -11,20 +11,22 @@ from ..simulation import simulation
 from ..simulation.costs import COPY_RATE, Costs
 from ..timeline.record import Timeline
 
-MOST_CALLS = 50_000  # to replay
+MAX_CALLS = 50_000  # to replay, which bounds the time that a diagnosis takes
 
 
-class Case:
+class Baseline:
+    """The simulated replay of a run as it was measured, against which each fix is compared."""
+
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.tables = timeline, timeline._tables
-        epochs, self.settings = simulation.starting_point(timeline, most_calls=MOST_CALLS)
+        epochs, self.settings = simulation.starting_point(timeline, max_calls=MAX_CALLS)
         if self.settings.persistent_workers or not self.settings.num_workers:
             epochs = [replace(each, startup=0.0) for each in epochs]  # paid once in a whole run
         self.epochs, self.before = epochs, simulation.run(epochs, self.settings)
         self.workers, self.cores = max(self.settings.num_workers, 1), self.settings.cores
         self.seconds = np.concatenate([each.seconds for each in epochs])
         self.samples = max(sum(int(each.count.sum()) for each in epochs), 1)
-        # Seconds in all
+        # Totals, in seconds
         self.collating = self._total(lambda costs: costs.collate.cpu + costs.collate.wait)
         self.loading = float(self.seconds.sum()) + self.collating
         self.computing = sum(e.cpu.sum() for e in epochs) + self._total(lambda e: e.collate.cpu)

@@ -1,0 +1,129 @@
+"""Reads each epoch's costs from a timeline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..timeline.tables import Tables, lengths, total_until
+from .clock import Work
+from .costs import FULL_LOAD, Costs
+
+MESSAGE_SECONDS = 2e-4  # to receive a small batch, where no worker was measured
+START_SECONDS = 0.03  # to fork workers, likewise
+
+
+def from_tables(tables: Tables, max_calls: int | None = None) -> list[Costs]:
+    """Return each epoch's costs, from the batches that reached the training loop."""
+    epochs = (tables.of_epoch(number) for number in range(len(tables.epochs)))
+    found = [costs for epoch in epochs if (costs := _of_epoch(epoch, max_calls))]
+    if not found:
+        raise ValueError("This timeline has no sample that reached the training loop to replay.")
+    return found
+
+
+def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
+    calls = np.bincount(tables.samples["batch"], minlength=len(tables.batches))
+    kept = ~np.isnan(tables.batches["got"]) & (calls > 0)
+    if max_calls:
+        kept &= (calls * kept).cumsum() - calls < max_calls
+    rows = np.flatnonzero(kept[tables.samples["batch"]])
+    if not len(rows):
+        return None
+    samples, batches = tables.samples[rows], tables.batches[kept]
+    workers = tables.settings.num_workers
+    cores = _CoreUsage(tables.settings.cores, samples, batches)
+    total = max(samples["count"].sum(), 1)
+    cpu, wait = cores.split(samples["start"], samples["end"], samples["cpu"])
+    collation = cores.split(batches["collated"], batches["ready"], batches["collate_cpu"])
+    receiving = _receive_seconds(batches) if workers else MESSAGE_SECONDS
+    message = min(receiving, MESSAGE_SECONDS)
+    keys = [tables.key(row) for row in rows]
+    gaps = (samples["start"][1:] - samples["end"][:-1])[np.diff(samples["batch"]) == 0]
+    return Costs(
+        keys,
+        cpu,
+        wait,
+        samples["count"],
+        calls[kept],
+        *_stages(tables, rows),
+        known_slow={keys[i]: cpu[i] + wait[i] for i in np.flatnonzero(samples["early"])},
+        overhead=float(np.clip(np.median(gaps), 0, 5e-5)) if len(gaps) else 0.0,
+        collate=Work(*(float(each.sum() / total) for each in collation)),
+        receive=(receiving - message) * len(batches) / total,
+        nbytes=batches["nbytes"].sum() / total,
+        message=message,
+        steps=_steps(np.sort(batches, order="got"), cores),
+        step_samples=total / len(batches),
+        startup=_startup(tables),
+        shutdown=float(lengths(tables.epochs, "stop").sum()) if workers else 0.0,
+    )
+
+
+class _CoreUsage:
+    """Tells waiting for a disk or network from waiting for a core."""
+
+    def __init__(self, cores: float, samples: np.ndarray, batches: np.ndarray) -> None:
+        spans = [
+            (samples["start"], samples["end"], samples["cpu"]),
+            (batches["collated"], batches["ready"], batches["collate_cpu"]),
+            (batches["got"], batches["done"], batches["step_cpu"]),
+            (batches["asked"], batches["got"], batches["wait_cpu"] * (batches["worker"] >= 0)),
+        ]
+        starts, ends, cpu = (np.concatenate(each) for each in zip(*spans, strict=True))
+        real = ends > starts
+        self._spans = starts[real], ends[real], cpu[real] / (ends - starts)[real]
+        self._cores = cores
+
+    def split(self, starts: Any, ends: Any, cpu: Any, is_step: bool = False) -> tuple[Any, Any]:
+        """Return the seconds that each span would compute and wait, given a core of its own."""
+        seconds, starts = np.nan_to_num(ends - starts), np.nan_to_num(starts)
+        cpu, margin = np.minimum(cpu, seconds), 0.02
+        before = total_until(starts - margin, *self._spans)
+        after = total_until(starts + seconds + margin, *self._spans)
+        crowded = (after - before) / (seconds + 2 * margin) >= FULL_LOAD * self._cores
+        # A step that hardly computes is waiting for its device, however full the cores are.
+        queued = crowded & (seconds < (6 * cpu if is_step else 16 * cpu + margin)) & (cpu > 0)
+        return cpu, np.where(queued, 0.0, seconds - cpu)
+
+
+def _receive_seconds(batches: np.ndarray) -> float:
+    """Return the mean seconds that the training process spends on receiving a batch."""
+    delays = batches["got"] - np.fmax(batches["asked"], batches["ready"])
+    # A delay also holds the wait for a core, which the training process's CPU time does not.
+    seconds = np.fmin(delays, batches["wait_cpu"])
+    return float(np.clip(seconds, 0, max(np.quantile(seconds, 0.9), 0)).mean())
+
+
+def _steps(batches: np.ndarray, cores: _CoreUsage) -> tuple[Work, ...]:
+    if len(batches) > 1 and batches["done"][-1] == batches["got"][-1]:
+        batches = batches[:-1]  # the loop ended without asking again
+    cpu, wait = cores.split(batches["got"], batches["done"], batches["step_cpu"], is_step=True)
+    wait = np.maximum(wait, lengths(batches, "device_start", "device_end") - cpu)
+    threads = np.maximum(batches["step_cpu"] / np.maximum(cpu, 1e-4), 1)
+    return tuple(map(Work, cpu.tolist(), wait.tolist(), threads.tolist()))
+
+
+def _startup(tables: Tables) -> float:
+    """Return the mean seconds from the epoch's start to a new worker's first load."""
+    if not tables.settings.num_workers:
+        return 0.0 if tables.settings.simulated else START_SECONDS
+    samples = tables.samples[np.isin(tables.samples["worker"], tables.startups["worker"])]
+    starts = [samples["start"][samples["worker"] == n].min() for n in np.unique(samples["worker"])]
+    return float(max(np.mean(starts - tables.epochs["start"][0]), 0)) if starts else 0.0
+
+
+def _stages(tables: Tables, rows: np.ndarray) -> tuple[dict[str, np.ndarray], dict[int, Any]]:
+    stages = tables.stages[np.isin(tables.stages["sample"], rows)]
+    positions, seconds = np.searchsorted(rows, stages["sample"]), lengths(tables.samples[rows])
+    shares: dict[str, np.ndarray] = {}
+    for name in dict.fromkeys(stages["name"].tolist()):
+        named = stages["name"] == name
+        total = np.bincount(positions[named], lengths(stages[named]), len(rows))
+        shares[tables.values[name]] = np.minimum(total / np.maximum(seconds, 1e-12), 1)
+    notes: dict[int, Any] = {}
+    for position, where in zip(positions.tolist(), stages["notes"].tolist(), strict=True):
+        if tables.values[where]:
+            notes.setdefault(position, {}).update(tables.values[where])
+    return shares, notes

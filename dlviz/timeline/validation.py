@@ -1,0 +1,45 @@
+"""Checks tables that came from a file, so that no later call fails on them."""
+
+import math
+
+import numpy as np
+
+from .tables import COLUMNS, MAIN, Tables
+
+
+def check_tables(tables: Tables) -> None:
+    """Raise a ValueError unless every reference is in range and every time is possible."""
+    settings, values = tables.settings, len(tables.values)
+    if len(tables.epochs) > len(tables.batches):
+        raise ValueError("there are more epochs than batches")
+    ranges = {
+        "epoch": (0, len(tables.epochs)),
+        "worker": (MAIN, settings.num_workers),
+        "batch": (0, len(tables.batches)),
+        "sample": (0, len(tables.samples)),
+        "key": (-values, math.inf),
+        "early": (0, 2),
+        "count": (0, 2**31),
+        **dict.fromkeys(["name", "notes"], (0, values)),
+        **dict.fromkeys(["number", "nbytes"], (0, math.inf)),
+        **dict.fromkeys(["cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
+    }
+    earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
+    for name, columns in COLUMNS.items():
+        table = getattr(tables, name)
+        for column in columns.names or ():
+            low, high = ranges.get(column, (-1e18, 1e18))
+            good = (low <= table[column]) & (table[column] < high)
+            if column in earlier:
+                good &= table[earlier[column]] <= table[column]
+            if name == "batches" and column not in ranges:  # NaN marks what never happened
+                good |= np.isnan(table[column]) & np.isnan(table[earlier.get(column, column)])
+            if not good.all():
+                row = good.argmin()
+                raise ValueError(f"{column} is {table[column][row]} in row {row} of {name}")
+    keys, stages = tables.samples["key"], tables.stages
+    kinds = np.array([type(each) for each in tables.values])
+    if set(kinds[stages["name"]]) - {str} or set(kinds[stages["notes"]]) - {dict}:
+        raise ValueError("a stage's name or notes are wrong")
+    if dict in set(kinds[~keys[keys < 0]]):
+        raise ValueError("a sample's key is wrong")
