@@ -1,10 +1,8 @@
-"""Noticing what a framework does to a sampler or loader behind the user's back.
+"""Detecting when a framework wraps, shards or rebuilds a sampler or loader.
 
 Neither accelerate nor Lightning tells the object that it wraps or rebuilds, so these checks look
 at the call stack. If a framework renames what they look for, they find nothing.
 """
-
-from __future__ import annotations
 
 import sys
 import traceback
@@ -15,13 +13,13 @@ RECIPES = "docs/frameworks.md has the recipes for accelerate and Hugging Face Tr
 
 
 def _callers(module: str) -> list[Any]:
-    """Return the frames on the stack that belong to a module whose name ends so."""
+    """Return the frames on the stack that belong to a module whose name ends in `module`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return [each for each in frames if str(each.f_globals.get("__name__")).endswith(module)]
 
 
 def check_sampler(name: str, num_replicas: int, *, has_epoch: bool) -> None:
-    """Call when a distributed sampler is iterated."""
+    """Raise if accelerate shards a sampler again, and warn if it resumes in the wrong epoch."""
     owners = (frame.f_locals.get("self") for frame in _callers("accelerate.data_loader"))
     wrappers = {type(owner).__name__: owner for owner in owners}
     shards = getattr(wrappers.get("BatchSamplerShard"), "num_processes", 1) > 1

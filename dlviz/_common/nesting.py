@@ -1,8 +1,5 @@
 """Looking inside samplers that wrap other samplers."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,26 +13,25 @@ def sampler_of(loader: Any) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def layers(sampler: Any) -> Iterator[Any]:
-    """Yield a sampler or batch sampler, and then those inside it."""
-    seen: list[Any] = []
-    while sampler is not None and not any(sampler is each for each in seen):
-        seen.append(sampler)
-        yield sampler
+def layers(sampler: Any) -> list[Any]:
+    """Return a sampler or batch sampler, and then those inside it."""
+    found: list[Any] = []
+    while sampler is not None and not any(sampler is each for each in found):
+        found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
+    return found
 
 
 def set_epoch(sampler: Any, epoch: int) -> None:
+    """Call the outermost `set_epoch`, if there is one."""
     for layer in layers(sampler):
         if callable(getattr(layer, "set_epoch", None)):
-            layer.set_epoch(epoch)
-            return
+            return layer.set_epoch(epoch)
 
 
 def epoch_of(sampler: Any) -> int | None:
-    epochs = (
-        getattr(each, "epoch", None) for each in layers(sampler) if hasattr(each, "set_epoch")
-    )
+    """Return the epoch that the sampler has been given, if it keeps one."""
+    epochs = (getattr(s, "epoch", None) for s in layers(sampler) if hasattr(s, "set_epoch"))
     return next((epoch for epoch in epochs if type(epoch) is int), None)
 
 
@@ -56,6 +52,7 @@ def generator_of(sampler: Any) -> torch.Generator | None:
 
 
 def rank_and_world(sampler: Any) -> tuple[int, int]:
+    """Return the sampler's rank and world size, or else those of this process."""
     for layer in layers(sampler):
         if isinstance(layer, DistributedSampler):
             return int(layer.rank), int(layer.num_replicas)

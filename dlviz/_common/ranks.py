@@ -1,6 +1,4 @@
-"""Which of how many processes this is."""
-
-from __future__ import annotations
+"""Finding this process's rank and the world size."""
 
 import os
 

@@ -4,8 +4,6 @@ One batch cannot tell rows from fields or constants: three things in a batch of 
 them. Two batch sizes can, since only the number of rows follows the size.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -14,9 +12,10 @@ import torch
 
 from .._common.batches import fields_of, rebuild
 
-Path = tuple[Any, ...]  # the names and places that lead to a field
+Path = tuple[Any, ...]  # the keys and positions that lead to a field
 Outline = dict[Path, tuple[type, tuple[int, ...]]]
 Sized = tuple[int, Outline]  # a number of indices, and what a dataset returns for that many
+Part = tuple[Any, int, Sized]  # a batch, its number of indices, and the outline at another size
 
 
 def with_tensors(batch: Any) -> Any:
@@ -41,28 +40,28 @@ def outline(batch: Any, path: Path = ()) -> Outline:
     return found
 
 
-def arrange(
-    parts: list[Any], sizes: list[int], others: list[Sized], order: Any, path: Path = ()
-) -> Any:
-    """Join batches of `sizes` rows end to end, and return the rows, or the one row, at `order`."""
-    first, fields = parts[0], [fields_of(part) or {} for part in parts]
-    compared = [(other[path][1][:1], size) for size, other in others if path in other]
-    lengths = [(_shape(part)[:1], size) for part, size in zip(parts, sizes, strict=True)] + compared
+def arrange(parts: list[Part], order: Any, path: Path = ()) -> Any:
+    """Concatenate batches, and return the rows at `order`, or one row if that is an int."""
+    values = [value for value, _, _ in parts]
+    first, fields = values[0], [fields_of(value) or {} for value in values]
+    compared = [(other[path][1][:1], size) for _, _, (size, other) in parts if path in other]
+    lengths = [(_shape(value)[:1], size) for value, size, _ in parts] + compared
     problem = "does not have one row for each index, so it cannot be put in the order asked"
-    if all(p is None or np.isscalar(p) or getattr(p, "ndim", None) == 0 for p in parts):
-        if any(part != first for part in parts[1:]):
+    if all(v is None or np.isscalar(v) or getattr(v, "ndim", None) == 0 for v in values):
+        if any(value != first for value in values[1:]):
             problem = "differs between the datasets"
         elif first is None or isinstance(order, int) or not any(n for n, _ in compared):
             return first  # and not a single row that was squeezed
     elif _shape(first) and not compared:
         problem = "could not be read at a second batch size, so it cannot be put in the order asked"
     elif all(length == (size,) for length, size in lengths):
-        return _take(parts, order)
+        return _take(values, order)
     elif any(each.keys() != fields[0].keys() for each in fields):
         problem = "has different fields in different datasets"
     elif fields_of(first) is not None and len({length for length, _ in lengths}) == 1:
-        each = {name: [part[name] for part in fields] for name in fields[0]}
-        joined = {n: arrange(c, sizes, others, order, (*path, n)) for n, c in each.items()}
+        pairs = list(zip(fields, parts, strict=True))
+        inner = {name: [(own[name], *part[1:]) for own, part in pairs] for name in fields[0]}
+        joined = {name: arrange(each, order, (*path, name)) for name, each in inner.items()}
         return rebuild(first, joined)
     raise ValueError(
         f"batch{''.join(f'[{name!r}]' for name in path)}, a {type(first).__name__}, {problem}. "

@@ -1,6 +1,4 @@
-"""Reading indices and weights in the forms that people have them."""
-
-from __future__ import annotations
+"""Converting indices and weights from lists, tensors, masks and columns to checked arrays."""
 
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -9,41 +7,44 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-WHOLE_DATASET = "For a whole dataset, pass range(len(dataset))."
+INDEX_RULE = "Each index must be a whole number from 0 up"
 
 
 def read_indices(indices: Any) -> range | np.ndarray:
-    """Return a range as it is, and anything else as an array of our own."""
+    """Check indices. Return a range as it is, and anything else as a new integer array."""
     if isinstance(indices, range):
-        _refuse(np.array([*indices[:1], *indices[-1:]]), lambda ends: ends < 0, "index")
+        _refuse([end for end in (*indices[:1], *indices[-1:]) if end < 0], INDEX_RULE)
         return indices
     if isinstance(indices, Sampler):
         raise TypeError("indices is a sampler. To shard one, use DistributedSamplerWrapper.")
-    values = _read_numbers(indices, "indices", WHOLE_DATASET)
+    values = _read_numbers(indices, "indices", "For a whole dataset, pass range(len(dataset)).")
     if values.dtype == bool:
         return np.flatnonzero(values)
     if values.dtype.kind == "f":
-        _refuse(values, lambda v: ~np.isfinite(v) | (v != np.floor(v)), "index")
+        _refuse(values[~np.isfinite(values) | (values != np.floor(values))], INDEX_RULE)
         if values.max(initial=0) > 2 ** (np.finfo(values.dtype).nmant + 1):
             raise ValueError(
                 f"Index {values.max()} is too large for {values.dtype} to hold exactly. "
                 "Keep the indices as integers."
             )
-    if values.min(initial=0) < 0 or values.max(initial=0) >= 2**63:
-        _refuse(values, lambda v: (v < 0) | (v >= 2**63), "index")
-    return values.astype(np.int32 if int(values.max(initial=0)) < 2**31 else np.int64)
-
-
-def pick(indices: range | np.ndarray, places: np.ndarray) -> np.ndarray:
-    return indices.start + places * indices.step if isinstance(indices, range) else indices[places]
+    smallest, largest = int(values.min(initial=0)), int(values.max(initial=0))
+    _refuse([end for end in (smallest, largest) if not 0 <= end < 2**63], INDEX_RULE)
+    return values.astype(np.int32 if largest < 2**31 else np.int64)
 
 
 def read_weights(weights: Any) -> np.ndarray:
+    """Check weights, and return them as a new float array."""
     values = _read_numbers(weights, "weights", "Pass one weight for each sample.").astype(float)
-    _refuse(values, lambda v: ~np.isfinite(v) | (v < 0), "weight")
+    _refuse(values[~np.isfinite(values) | (values < 0)], "Each weight must be finite and from 0 up")
     if not values.any():
         raise ValueError("At least one weight must be above 0, or there is nothing to draw.")
     return values
+
+
+def take(indices: range | np.ndarray, at: np.ndarray) -> list[int]:
+    """Return the indices at the given positions."""
+    taken = indices.start + at * indices.step if isinstance(indices, range) else indices[at]
+    return taken.tolist()
 
 
 def _read_numbers(given: Any, name: str, hint: str) -> np.ndarray:
@@ -69,7 +70,6 @@ def _read_numbers(given: Any, name: str, hint: str) -> np.ndarray:
     return values
 
 
-def _refuse(values: np.ndarray, is_bad: Any, what: str) -> None:
-    if len(bad := values[is_bad(values)]):
-        kind = "a whole number" if what == "index" else "a finite number"
-        raise ValueError(f"Each {what} must be {kind} from 0 up, but one is {bad[0]}.")
+def _refuse(bad: Any, rule: str) -> None:
+    if len(bad):
+        raise ValueError(f"{rule}, but one is {bad[0]}.")

@@ -1,12 +1,10 @@
-"""Ranks taking turns along one order that they all share.
+"""The base class of the samplers. All ranks compute one order, and split it round-robin.
 
 order     a b c d e f g        pad (default)   drop_last   pad=False
 rank 0    a     d     g        a d g           a d         a d g
 rank 1      b     e            b e a           b e         b e
 rank 2        c     f          c f b           c f         c f
 """
-
-from __future__ import annotations
 
 import contextlib
 import itertools
@@ -23,20 +21,21 @@ from .._common.frameworks import check_sampler
 from .._common.generators import mix
 from .._common.ranks import find_rank
 
-CHUNK = 8192  # positions at a time, which stay in the processor's cache
+CHUNK = 8192  # positions computed at a time, few enough to stay in the CPU cache
 
-Order = Callable[[np.ndarray], list[Any]]  # gives the items at some positions
+Order = Callable[[np.ndarray], list[Any]]  # maps positions in the shared order to items
 
 
-class Sharded(DistributedSampler[Any]):
-    """A subclass says how long the shared order is, and what stands where in it.
+class ShardedSampler(DistributedSampler[Any]):
+    """Gives each rank its shard of a shared order. Subclasses define `_size` and `_order`.
 
     It is a `DistributedSampler` so that frameworks do not shard it again, and shares no code.
     """
 
     shuffle = True
+    _warned = False  # about a repeated order
     has_epoch = False  # whether set_epoch has been called
-    unused_start = 0  # `start`, until a pass begins
+    unused_start = 0  # equals `start` until iteration begins
 
     def __init__(
         self, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool, pad: bool
@@ -44,22 +43,24 @@ class Sharded(DistributedSampler[Any]):
         self.seed = whole_number("seed", seed, least=-math.inf)
         self.drop_last, self.pad = drop_last, pad
         self.epoch = self.start = self._passes = 0
-        self._warned = False
-        # The rest is looked up at each use: Lightning starts its ranks after samplers are built.
+        # Values not given are looked up at each use: Lightning starts ranks after this has run.
         self._given, self._first_found = (rank, num_replicas), find_rank()
         if self._given != (None, None) or None not in self._first_found:
-            self._find_place()  # to refuse bad values early
+            self._rank_and_world()  # raises now if a value is bad
 
     def _size(self) -> int:
+        """Return the length of the shared order."""
         raise NotImplementedError
 
     def _order(self) -> Order:
+        """Return this epoch's order. A later `set_epoch` must not change it."""
         raise NotImplementedError
 
-    def _key(self) -> int:
+    def _epoch_seed(self) -> int:
         return mix(self.seed, self.epoch)
 
-    def _find_place(self) -> tuple[int, int]:
+    def _rank_and_world(self) -> tuple[int, int]:
+        """Use the arguments first, then the process group, then the launcher's environment."""
         rank, world_size = self._given
         if rank is None or world_size is None:
             found = find_rank()  # finds nothing once the process group has been destroyed
@@ -72,17 +73,17 @@ class Sharded(DistributedSampler[Any]):
                 f"There are {world_size} ranks, but nothing says which this is. Pass rank=, call "
                 "torch.distributed.init_process_group first, or start the script with torchrun."
             )
-        if whole_number("rank", rank or 0) >= world_size:
+        if (rank := whole_number("rank", rank or 0)) >= world_size:
             raise ValueError(f"rank must be below num_replicas={world_size}, but is {rank}.")
-        return int(rank or 0), world_size
+        return rank, world_size
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._find_place()[0]
+        return self._rank_and_world()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._find_place()[1]
+        return self._rank_and_world()[1]
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -95,7 +96,20 @@ class Sharded(DistributedSampler[Any]):
         return left - left % ranks if self.drop_last else left + -left % ranks * bool(self.pad)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the epoch's order, and skip the `start` items that the ranks have used in all."""
+        """Select the epoch's order. Call it on every rank, before each epoch.
+
+        Args:
+            epoch: The epoch's number, from 0.
+            start: To resume mid-epoch, the number of items that all ranks together have used:
+                steps * batch size * ranks. For a wrapped batch sampler, an item is a batch.
+
+        Example:
+            >>> from dlviz import DistributedSubsetSampler
+            >>> sampler = DistributedSubsetSampler(range(8), 2, rank=0, shuffle=False)
+            >>> sampler.set_epoch(3, start=4)
+            >>> list(sampler)
+            [4, 6]
+        """
         if self.unused_start and not start and self.total_size:
             warnings.warn(
                 f"set_epoch({epoch}) discards start={self.start} of epoch {self.epoch}, which has "
@@ -114,9 +128,10 @@ class Sharded(DistributedSampler[Any]):
         self.start = self.unused_start = int(start)
 
     def _epoch_changed(self) -> None:
-        pass
+        """Let a subclass act on the new epoch, before `_size` is read."""
 
     def _positions(self) -> range:
+        """Return this rank's positions in the shared order. Those past its end are padding."""
         return range(self.start + self.rank, self.start + self.total_size, self.num_replicas)
 
     def __len__(self) -> int:

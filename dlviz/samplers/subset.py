@@ -1,23 +1,34 @@
 """`SubsetRandomSampler`, across ranks."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from .indices import pick, read_indices
-from .sharded import Order, Sharded
+from .indices import read_indices, take
+from .sharded import Order, ShardedSampler
 from .shuffle import permute
 
 
-class DistributedSubsetSampler(Sharded):
-    """Shares chosen indices out among ranks. It yields indices into the original dataset.
+class DistributedSubsetSampler(ShardedSampler):
+    """Splits chosen indices among ranks: `SubsetRandomSampler` for distributed training.
+
+    Call `set_epoch` before each epoch, to get a new order.
 
     Args:
         indices: A list, range, set, array, tensor or pandas column of indices, or a boolean mask.
-        num_replicas, rank: By default those of the process group, or else of the launcher.
-        shuffle, seed: The order depends on the indices, seed and epoch, and on nothing else.
-        drop_last: Drop the remainder, in place of padding it with repeats.
-        pad: False leaves the remainder uneven, so that evaluation sees each index once.
+        num_replicas: The number of ranks. By default the process group's, or else `WORLD_SIZE`.
+        rank: This process's rank. By default the process group's, or else `RANK`.
+        shuffle: False keeps the order of `indices`.
+        seed: With the epoch, it decides the order. It must be the same on every rank.
+        drop_last: Drop the remainder. By default it is padded with repeats, to equal lengths.
+        pad: False leaves the remainder uneven, so that evaluation counts nothing twice.
+
+    Returns:
+        A sampler that yields this rank's indices into the original dataset.
+
+    Example:
+        >>> from dlviz import DistributedSubsetSampler
+        >>> primes = [2, 3, 5, 7, 11]
+        >>> [list(DistributedSubsetSampler(primes, 2, rank, shuffle=False)) for rank in (0, 1)]
+        [[2, 5, 11], [3, 7, 2]]
     """
 
     def __init__(
@@ -38,7 +49,5 @@ class DistributedSubsetSampler(Sharded):
         return len(self.indices)
 
     def _order(self) -> Order:
-        indices, key = self.indices, self._key()
-        if not self.shuffle:
-            return lambda positions: pick(indices, positions).tolist()
-        return lambda positions: pick(indices, permute(key, len(indices), positions)).tolist()
+        indices, seed, shuffle = self.indices, self._epoch_seed(), self.shuffle
+        return lambda at: take(indices, permute(seed, len(indices), at) if shuffle else at)

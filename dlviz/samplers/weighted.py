@@ -1,27 +1,39 @@
 """`WeightedRandomSampler`, across ranks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
 from .._common.checks import whole_number
-from .indices import pick, read_indices, read_weights
-from .sharded import Order, Sharded
+from .indices import read_indices, read_weights, take
+from .sharded import Order, ShardedSampler
 from .shuffle import uniform
 
 
-class DistributedWeightedSampler(Sharded):
-    """Draws by weight once for all ranks, and shares the draws out.
+class DistributedWeightedSampler(ShardedSampler):
+    """Splits weighted draws among ranks: `WeightedRandomSampler` for distributed training.
+
+    Call `set_epoch` before each epoch, to get new draws.
 
     Args:
         weights: One for each sample of the dataset, or for each of `indices`.
         num_samples: Draws in an epoch, for all ranks together. By default, one for each weight.
         replacement: Whether a sample may be drawn more than once.
         indices: Draw from these only.
+        num_replicas: The number of ranks. By default the process group's, or else `WORLD_SIZE`.
+        rank: This process's rank. By default the process group's, or else `RANK`.
+        seed: With the epoch, it decides the order. It must be the same on every rank.
+        drop_last: Drop the remainder. By default it is padded with repeats, to equal lengths.
+        pad: False leaves the remainder uneven, so that evaluation counts nothing twice.
 
-    The other arguments are as for `DistributedSubsetSampler`.
+    Returns:
+        A sampler that yields this rank's share of the drawn indices.
+
+    Example:
+        >>> from dlviz import DistributedWeightedSampler
+        >>> sampler = DistributedWeightedSampler([1, 0, 3], 100, num_replicas=2, rank=0)
+        >>> len(sampler), set(sampler)
+        (50, {0, 2})
     """
 
     def __init__(
@@ -57,13 +69,13 @@ class DistributedWeightedSampler(Sharded):
         return self._draws
 
     def _order(self) -> Order:
-        indices, key = self.indices, self._key()
+        indices, seed = self.indices, self._epoch_seed()
         if self.replacement:
             sums = (self.weights / self.weights.max()).cumsum()
             sums /= sums[-1]
-            return lambda at: pick(indices, sums.searchsorted(uniform(key, at), "right")).tolist()
+            return lambda at: take(indices, sums.searchsorted(uniform(seed, at), "right"))
         # Each sample gets an exponential waiting time at its weight's rate. The first are drawn.
-        places = np.flatnonzero(self.weights)
-        times = np.log(-np.log(uniform(key, places))) - np.log(self.weights[places])
-        drawn = places[times.argsort(kind="stable")[: self._draws]]
-        return lambda at: pick(indices, drawn[at]).tolist()
+        nonzero = np.flatnonzero(self.weights)
+        times = np.log(-np.log(uniform(seed, nonzero))) - np.log(self.weights[nonzero])
+        drawn = nonzero[times.argsort(kind="stable")[: self._draws]]
+        return lambda at: take(indices, drawn[at])

@@ -1,12 +1,11 @@
 """Any sampler or batch sampler, across ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
+import operator
 import pickle
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,32 @@ from torch.utils.data import DistributedSampler
 
 from .._common import nesting
 from .._common.generators import PrivateGlobals, mix
-from .sharded import Order, Sharded
+from .sharded import Order, ShardedSampler
 
-MOST_UNSIZED = 20_000_000  # indices from a sampler without a length, before it counts as endless
+MAX_UNSIZED = 20_000_000  # indices from a sampler without a length, before it counts as endless
 
 
-class DistributedSamplerWrapper(Sharded):
-    """Shares out the items of a finite sampler, or the whole batches of a batch sampler.
+class DistributedSamplerWrapper(ShardedSampler):
+    """Splits the items of any finite sampler, or the batches of a batch sampler, among ranks.
 
-    Every rank runs the sampler in full, on generators that are seeded from `seed` and the epoch.
-    So they agree on its order without talking. The other arguments are as for
-    `DistributedSubsetSampler`.
+    Every rank runs the sampler in full, on generators that are seeded from `seed` and the epoch,
+    so ranks agree on the order without communicating. Call `set_epoch` before each epoch.
+
+    Args:
+        sampler: A sampler, batch sampler or list over the whole data. It must not be distributed.
+        num_replicas: The number of ranks. By default the process group's, or else `WORLD_SIZE`.
+        rank: This process's rank. By default the process group's, or else `RANK`.
+        seed: With the epoch, it decides the order. It must be the same on every rank.
+        drop_last: Drop the remainder. By default it is padded with repeats, to equal lengths.
+        pad: False leaves the remainder uneven, so that evaluation counts nothing twice.
+
+    Returns:
+        A sampler or batch sampler that yields this rank's items.
+
+    Example:
+        >>> from dlviz import DistributedSamplerWrapper
+        >>> list(DistributedSamplerWrapper([[0], [1, 2], [3, 4, 5]], num_replicas=2, rank=0))
+        [[0], [3, 4, 5]]
     """
 
     def __init__(
@@ -39,58 +53,54 @@ class DistributedSamplerWrapper(Sharded):
         pad: bool = True,
     ) -> None:
         super().__init__(num_replicas, rank, seed, drop_last, pad)
-        _check(sampler)
+        _check_wrappable(sampler)
         self.wrapped = sampler
-        self._drawn: tuple[int, list[Any]] | None = None  # with the key that it was drawn under
+        self._drawn: tuple[int, list[Any]] | None = None  # the seed, and the items it gave
 
     @property
-    def sampler(self) -> DistributedSamplerWrapper:
+    def sampler(self) -> "DistributedSamplerWrapper":
         """Lightning gives the epoch to `loader.batch_sampler.sampler`, and it must arrive here."""
         return self
 
     def _epoch_changed(self) -> None:
         if self._takes_epoch():
             self._drawn = None
-            with self._seeded(mix("set_epoch", self._key())):
+            with self._seeded(mix("set_epoch", self._epoch_seed())):
                 nesting.set_epoch(self.wrapped, self.epoch)
 
     def _takes_epoch(self) -> bool:
         return any(hasattr(layer, "set_epoch") for layer in nesting.layers(self.wrapped))
 
     def _items(self) -> list[Any]:
-        if self._drawn is None or self._drawn[0] != self._key():
-            with self._seeded(self._key()) as generators:
+        if self._drawn is None or self._drawn[0] != self._epoch_seed():
+            with self._seeded(self._epoch_seed()) as generators:
                 before = _fingerprint(generators)
-                self._drawn = self._key(), _read_all(self.wrapped)
+                self._drawn = self._epoch_seed(), _read_all(self.wrapped)
                 self.shuffle = self._takes_epoch() or _fingerprint(generators) != before
         return self._drawn[1]
 
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[list[Any]]:
-        """Seed the global generators and the sampler's own, for a while. Yield them all."""
+        """Seed the global generators and the sampler's own, and restore them after. Yield them."""
         layers = nesting.layers(self.wrapped)
         attributes = (value for each in layers for value in getattr(each, "__dict__", {}).values())
         kinds = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
         own = [value for value in attributes if isinstance(value, kinds)]
-        states = list(map(_state, own))
-        with PrivateGlobals(seed):
-            try:
-                for number, generator in enumerate(own):
-                    _set_state(generator, _seeded_state(generator, mix(seed, number)))
-                yield [torch.default_generator, random, np.random, *own]
-            finally:
-                for generator, state in zip(own, states, strict=True):
-                    _set_state(generator, state)
+        with PrivateGlobals(seed), contextlib.ExitStack() as restore:
+            for number, generator in enumerate(own):
+                restore.callback(_set_state, generator, _state(generator))
+                _set_state(generator, _seeded_state(generator, mix(seed, number)))
+            yield [torch.default_generator, random, np.random, *own]
 
     def _size(self) -> int:
         return len(self._items())
 
     def _order(self) -> Order:
         items = self._items()
-        return lambda positions: [_own_copy(items[at]) for at in positions.tolist()]
+        return lambda positions: [_copy_item(items[at]) for at in positions.tolist()]
 
 
-def _check(sampler: Any) -> None:
+def _check_wrappable(sampler: Any) -> None:
     if isinstance(sampler, (torch.utils.data.Dataset, torch.utils.data.DataLoader)):
         raise TypeError(
             f"Expected a sampler, but got a {type(sampler).__name__}. To shard a whole dataset, "
@@ -110,16 +120,17 @@ def _check(sampler: Any) -> None:
 
 
 def _read_all(sampler: Any) -> list[Any]:
-    most_items: int | None = None
+    """Run a sampler to its end, or raise if it seems to have none."""
+    max_items: int | None = None
     with contextlib.suppress(TypeError, NotImplementedError):
-        most_items = 2 * len(sampler) + 100_000  # a batch sampler's length may be a guess
+        max_items = 2 * len(sampler) + 100_000  # a batch sampler's length may be a guess
     items, indices = [], 0
     for item in sampler:
-        size = 1 if type(item) is int else _batch_size(item)
+        size = 1 if isinstance(item, (int, str)) else operator.length_hint(item, 1)
         if size:  # an empty batch would leave its rank with nothing to step on
-            items.append(_own_copy(item))
+            items.append(_copy_item(item))
         indices += size or 1
-        if len(items) > most_items if most_items else indices > MOST_UNSIZED:
+        if len(items) > max_items if max_items else indices > MAX_UNSIZED:
             raise ValueError(
                 f"{type(sampler).__name__} has given {indices:,} indices and seems endless. "
                 "Make it stop after one epoch, and give it a true __len__."
@@ -127,21 +138,14 @@ def _read_all(sampler: Any) -> list[Any]:
     return items
 
 
-def _batch_size(item: Any) -> int:
-    is_batch = (
-        isinstance(item, Sized) and not isinstance(item, str) and getattr(item, "ndim", 1) > 0
-    )
-    return len(item) if is_batch else 1
-
-
-def _own_copy(item: Any) -> Any:
+def _copy_item(item: Any) -> Any:
     """A sampler may refill the list that it yielded, and a dataset may change it."""
     if isinstance(item, torch.Tensor):
         return item.clone() if item.ndim else item.item()
     return copy.copy(item) if isinstance(item, (list, np.ndarray)) else item
 
 
-# Four kinds of generator, each with its own words for the same thing
+# The generators of torch, `random` and NumPy name their state methods differently.
 
 
 def _state(generator: Any) -> Any:
@@ -166,5 +170,6 @@ def _seeded_state(generator: Any, seed: int) -> Any:
 
 
 def _fingerprint(generators: list[Any]) -> bytes:
+    """Return a value that changes when any of the generators is used."""
     states = map(_state, generators)
     return pickle.dumps([s.tolist() if isinstance(s, torch.Tensor) else s for s in states])

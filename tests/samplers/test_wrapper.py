@@ -123,6 +123,6 @@ class Endless:
     ],
 )
 def test_what_cannot_be_wrapped(inner, message, monkeypatch):
-    monkeypatch.setattr("dlviz.samplers.wrapper.MOST_UNSIZED", 10**6)
+    monkeypatch.setattr("dlviz.samplers.wrapper.MAX_UNSIZED", 10**6)
     with pytest.raises((TypeError, ValueError), match=message):
         list(DistributedSamplerWrapper(inner))

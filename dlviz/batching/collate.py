@@ -1,10 +1,8 @@
 """Getting a finished batch through `default_collate` untouched.
 
 It looks at the type of the first sample, and calls whatever is registered for that type. Any other
-`collate_fn` would take the carrier for a list of samples, so every other use of it is an error.
+`collate_fn` would take the batch for a list of samples, so every other use of it is an error.
 """
-
-from __future__ import annotations
 
 from typing import Any, NoReturn
 
@@ -19,7 +17,9 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-class _Sealed:
+class _Placeholder:
+    """A placeholder sample. Any use of it raises an error that says to pass `transform`."""
+
     __iter__ = __len__ = __getitem__ = __contains__ = __array__ = __index__ = __float__ = _refuse
     __add__ = __radd__ = __mul__ = __truediv__ = __lt__ = _refuse
     __torch_function__ = classmethod(_refuse)
@@ -36,15 +36,15 @@ class _Sealed:
         return "<a whole batch from BatchIndexed: use transform= in place of collate_fn>"
 
 
-class Carrier(_Sealed):
-    """Stands where `__getitems__` would return a list of samples."""
+class WholeBatch(_Placeholder):
+    """Holds a whole batch, in place of the list of samples that `__getitems__` would return."""
 
-    def __getitem__(self, place: Any) -> Any:
-        return _Sealed(None) if place == 0 else _refuse()
-
-
-def _unwrap(carrier: Any, *, collate_fn_map: Any = None) -> Any:
-    return carrier._content if isinstance(carrier, Carrier) else _refuse()
+    def __getitem__(self, position: Any) -> Any:
+        return _Placeholder(None) if position == 0 else _refuse()
 
 
-default_collate_fn_map[_Sealed] = _unwrap
+def _unwrap(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    return batch._content if isinstance(batch, WholeBatch) else _refuse()
+
+
+default_collate_fn_map[_Placeholder] = _unwrap
