@@ -10,7 +10,7 @@ from importlib.util import find_spec
 def main() -> int:
     if missing := [name for name in ("PIL", "psutil", "tqdm") if not find_spec(name)]:
         sys.exit(f"The benchmark needs {missing[0]}. Install dlviz-torch with its bench extra.")
-    from .contenders import CONTENDERS
+    from .loaders import LOADERS
     from .plan import Plan
     from .results import Results
     from .sweep import sweep
@@ -26,7 +26,7 @@ def main() -> int:
     add("--workload", help=f"{', '.join(WORKLOADS)}, or package.module:function (default: photos)")
     add("--device", help="auto (the default), cpu, cuda, cuda:1, mps, ...")
     add("--data-dir", help="your own folder of images, for the photos workload")
-    add("--loaders", nargs="+", help=f"auto (the default), all, or some of {', '.join(CONTENDERS)}")
+    add("--loaders", nargs="+", help=f"auto (the default), all, or some of {', '.join(LOADERS)}")
     add("--workers", nargs="+", help="such as 0,2,4 (default: the workload's own)")
     add("--batch-size", help="default: the workload's own")
     add("--repeats", help="timed runs of each loader (default: 3)")

@@ -56,7 +56,7 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-class BusyClock:
+class DeviceTimer:
     """Adds up the time that a device spends on steps. CUDA is not made to wait for it."""
 
     def __init__(self, device: torch.device) -> None:

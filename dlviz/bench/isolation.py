@@ -19,8 +19,8 @@ import psutil
 SAMPLE_SECONDS = 0.1
 
 
-def call(function: Callable[..., Any], *args: Any, weigh: bool = False) -> tuple[Any, int]:
-    """Return the result, and with `weigh` the peak bytes of that process and its children."""
+def call(function: Callable[..., Any], *args: Any, measure_memory: bool = False) -> tuple[Any, int]:
+    """Return the result, and if asked the peak bytes of that process and its children."""
     context: Any = multiprocessing.get_context("spawn")
     if "forkserver" in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context("forkserver")  # a plain fork would break CUDA
@@ -33,16 +33,16 @@ def call(function: Callable[..., Any], *args: Any, weigh: bool = False) -> tuple
         process.start()
     try:
         while not ours.poll(SAMPLE_SECONDS) and process.is_alive():
-            peak = max(peak, _weigh(process.pid, shared) if weigh else 0)
+            peak = max(peak, _memory_in_use(process.pid, shared) if measure_memory else 0)
         try:
             result, error = ours.recv() if ours.poll() else (None, "")
         except EOFError:
             error = ""
-        peak = max(peak, _weigh(process.pid, shared) if weigh else 0)
+        peak = max(peak, _memory_in_use(process.pid, shared) if measure_memory else 0)
     finally:
-        for member in _family(process.pid) if process.is_alive() else []:
+        for each in _process_tree(process.pid) if process.is_alive() else []:
             with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+                each.kill()
         process.join()
         ours.close()
     if error is not None:
@@ -60,7 +60,7 @@ def _serve(pipe: Connection, method: str | None, function: Callable[..., Any], a
     except Exception as error:
         is_ours = type(error) is ValueError and str(error).startswith(("workload ", "The "))
         pipe.send((None, str(error) if is_ours else traceback.format_exc()))
-    watcher.join()  # the caller weighs and ends the whole family
+    watcher.join()  # the caller measures and ends this process and its children
 
 
 def _end_with_parent() -> None:
@@ -70,7 +70,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def _process_tree(pid: int) -> list[psutil.Process]:
     try:
         head = psutil.Process(pid)
         return [head, *head.children(recursive=True)]
@@ -82,15 +82,15 @@ def _shared_bytes() -> int:
     return psutil.virtual_memory().shared if psutil.LINUX else 0
 
 
-def _weigh(pid: int, shared_before: int) -> int:
+def _memory_in_use(pid: int, shared_before: int) -> int:
     """On Linux, count each page once, and also shared memory that no process has mapped."""
     total = max(_shared_bytes() - shared_before, 0)
-    for member in _family(pid):
+    for each in _process_tree(pid):
         with contextlib.suppress(psutil.Error, OSError):
             if psutil.LINUX:
-                text = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+                text = Path(f"/proc/{each.pid}/smaps_rollup").read_text()
                 sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
                 total += 1024 * (int(sizes.get("Pss", 0)) - int(sizes.get("Pss_Shmem", 0)))
             else:
-                total += member.memory_info().rss
+                total += each.memory_info().rss
     return total

@@ -78,6 +78,8 @@ def find_photos(folder: Path) -> list[str]:
 
 
 class Photos:
+    """A dataset that decodes and resizes image files."""
+
     def __init__(self, folder: Path, names: list[str], side: int) -> None:
         self.folder, self.names, self.side = folder, names, side
 
@@ -90,7 +92,7 @@ class Photos:
             with stage("decode", path=name), Image.open(self.folder / name) as file:
                 photo = file.convert("RGB")
         except Exception as error:
-            raise OSError(f"Cannot read the image {name} ({error}). Mend or remove it.") from error
+            raise OSError(f"Cannot read the image {name} ({error}). Fix or remove it.") from error
         with stage("resize"):
             photo = photo.resize((self.side, self.side))
         return index, torch.from_numpy(np.array(photo)).permute(2, 0, 1)

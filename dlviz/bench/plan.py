@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from . import devices, photos
-from .contenders import CONTENDERS, USUAL
+from .loaders import DEFAULT_LOADERS, LOADERS
 from .photos import is_off
 from .workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
 class Plan:
-    """None, or nothing, stands for the workload's own choice."""
+    """A benchmark's checked parameters. None or an empty list means the workload's default."""
 
     device: str
     workload: str
@@ -100,18 +100,18 @@ def _data_dir(value: Any, workload: str) -> str | None:
 
 
 def _loaders(value: Any) -> tuple[list[str], bool]:
-    def is_here(name: str) -> bool:
-        return not CONTENDERS[name].package or bool(find_spec(CONTENDERS[name].package))
+    def is_installed(name: str) -> bool:
+        return not LOADERS[name].package or bool(find_spec(LOADERS[name].package))
 
     names = list(dict.fromkeys(_words(value)))
     if _is_auto(value) or names == ["all"]:
-        return list(filter(is_here, CONTENDERS if names == ["all"] else USUAL)), False
+        return list(filter(is_installed, LOADERS if names == ["all"] else DEFAULT_LOADERS)), False
     for name in names or [""]:
-        if name not in CONTENDERS:
+        if name not in LOADERS:
             raise ValueError(
-                f"loaders must be auto, all, or some of {', '.join(CONTENDERS)}, but has {name!r}."
+                f"loaders must be auto, all, or some of {', '.join(LOADERS)}, but has {name!r}."
             )
-        if not is_here(name):
+        if not is_installed(name):
             raise ValueError(f"loaders has {name}, which is not installed: pip install {name}")
     return names, True
 

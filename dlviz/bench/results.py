@@ -26,11 +26,11 @@ from . import devices
 
 if TYPE_CHECKING:
     from .plan import Plan
-    from .trial import Survey
+    from .trial import WorkloadInfo
 
 FORMAT, VERSION = "dlviz benchmark", 1
 PACKAGES = "dlviz-torch", "numpy", "pillow", "torchdata", "spdl"
-MOST_BYTES = 2**24  # in a file, which is about 50,000 runs
+MAX_BYTES = 2**24  # in a file, which is about 50,000 runs
 
 # What each part of a file must hold, in the form that `check_fields` takes
 TEXT, PART, NONE = ([str],), ([dict],), type(None)
@@ -49,7 +49,7 @@ EPOCH = {"seconds": ([float, int], 1e-9, 1e9), "waiting": SECONDS, "busy": SECON
 
 
 class Row(NamedTuple):
-    """Medians over the timed runs. All but `first` are of the later epoch."""
+    """One line of the summary: medians over the timed runs. Only `first` is of epoch 0."""
 
     loader: str
     workers: int
@@ -66,6 +66,8 @@ class Row(NamedTuple):
 
 @dataclass(repr=False)
 class Results:
+    """A benchmark's runs, with the machine, versions and parameters that gave them."""
+
     date: str
     machine: dict[str, Any]
     versions: dict[str, str]
@@ -75,9 +77,9 @@ class Results:
     complete: bool = False
 
     @classmethod
-    def begin(cls, plan: Plan, survey: Survey) -> Results:
+    def begin(cls, plan: Plan, info: WorkloadInfo) -> Results:
         hardware = {
-            "device": survey.device,
+            "device": info.device,
             "processor": devices.processor(),
             "cores": machine.usable_cores(),
             "memory_bytes": machine.memory_bytes(),
@@ -89,15 +91,15 @@ class Results:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
         parameters = dataclasses.asdict(plan) | {
-            "workers": list(survey.limits),
-            "batch_size": survey.batch_size,
-            "samples": survey.samples,
+            "workers": list(info.limits),
+            "batch_size": info.batch_size,
+            "samples": info.samples,
         }
         del parameters["loaders_are_named"], parameters["output"]
-        limits = {str(workers): seconds for workers, seconds in survey.limits.items()}
+        limits = {str(workers): seconds for workers, seconds in info.limits.items()}
         return cls(time.strftime("%Y-%m-%d"), hardware, versions, parameters, limits)
 
-    def keep(self, output: str | None, *, is_first: bool = False) -> None:
+    def save(self, output: str | None, *, is_first: bool = False) -> None:
         """Write the file whole or not at all. An earlier file of that name is moved aside."""
         if output is None:
             return
@@ -118,10 +120,10 @@ class Results:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Results:
         with Path(path).expanduser().open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise ValueError(
-                f"{path} is too large for benchmark results: over {MOST_BYTES:,} bytes."
+                f"{path} is too large for benchmark results: over {MAX_BYTES:,} bytes."
             )
         try:
             whole = json.loads(data)

@@ -1,4 +1,4 @@
-"""Made-up datasets and steps, each of which isolates one cost. A sample is (index, payload)."""
+"""Synthetic datasets and steps, each of which isolates one cost. A sample is (index, payload)."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ def hold_the_gil(seconds: float) -> None:
 
 
 class Waiting:
-    """Waits as a disk or network would. With `drift`, other samples are slow in each epoch."""
+    """Samples that wait, as on a disk. With `drift`, other samples are slow in each epoch."""
 
     def __init__(self, seconds: Sequence[float], drift: int = 0) -> None:
         self.seconds, self.drift = seconds, drift
-        self.epoch = multiprocessing.RawValue("i", 0)  # so that anyone's workers see it change
+        self.epoch = multiprocessing.RawValue(
+            "i", 0
+        )  # shared, so that every loader's workers see it change
 
     def __len__(self) -> int:
         return len(self.seconds)
@@ -45,7 +47,7 @@ class Waiting:
         return index, 0
 
     def total_seconds(self) -> float:
-        """Return one worker's time for an epoch, with the lateness of this system's sleep."""
+        """Return one worker's time for an epoch, allowing for how long this system oversleeps."""
         start = time.perf_counter()
         for _ in range(50):
             time.sleep(0.002)
@@ -54,6 +56,8 @@ class Waiting:
 
 
 class Computing(Waiting):
+    """Like `Waiting`, but each sample uses a core in place of sleeping."""
+
     def __getitem__(self, index: int) -> tuple[int, int]:
         with stage("decode"):
             compute(self.seconds[index])
@@ -70,7 +74,7 @@ def _sleep(seconds: float, worker: int) -> None:
 
 
 class Ready:
-    """Costs one addition, so that the loader's own work is all there is."""
+    """Samples that cost one addition, so that only the loader's overhead is measured."""
 
     def __init__(self, length: int, *shape: int) -> None:
         self.length, self.tensor = length, torch.rand(shape)

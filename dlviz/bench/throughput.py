@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from .._common.text import shorten
 from ..viz.figures import drawable, new_figure, text_style
-from .contenders import CONTENDERS
+from .loaders import LOADERS
 from .results import Results
 
 COLOURS = "#555555", "#e69f00", "#cc79a7", "#d55e00", "#009e73", "#0072b2", "#56b4e9"  # Okabe-Ito
@@ -21,7 +21,7 @@ def plot_throughput(*results: Results) -> Figure:
         raise TypeError("plot_throughput needs results, as in plot_throughput(Results.load(path)).")
     figure = new_figure(min(3 + 4.4 * len(results), 16), 3.6)
     axes = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    lines, styles = {}, list(CONTENDERS)
+    lines, styles = {}, list(LOADERS)
     for ax, each in zip(axes, results, strict=True):
         rows, samples = each.rows(), each.parameters["samples"]
         names = list(dict.fromkeys(row.loader for row in rows))

@@ -16,13 +16,15 @@ from torch.utils.data import DataLoader
 from ..timeline.record import Timeline
 from ..tracing.trace import trace
 from . import devices, workloads
-from .contenders import CONTENDERS, Setting
+from .loaders import LOADERS, LoaderConfig
 from .plan import Plan
 from .synthetic import Waiting
-from .workloads import Request, Workload
+from .workloads import Workload, WorkloadOptions
 
 
-class Survey(NamedTuple):
+class WorkloadInfo(NamedTuple):
+    """What the sweep needs to know of a workload, which only a subprocess builds."""
+
     device: str
     samples: int
     batch_size: int
@@ -34,15 +36,17 @@ def _build(plan: Plan, scratch: Path) -> Workload:
     device = torch.device(plan.device)
     if device.type != "cpu" and device.index is not None:
         torch.accelerator.set_device_index(device.index)
-    return workloads.build(plan.workload, Request(device, plan.data_dir, plan.scale, scratch))
+    return workloads.build(
+        plan.workload, WorkloadOptions(device, plan.data_dir, plan.scale, scratch)
+    )
 
 
-def survey(plan: Plan, scratch: Path) -> Survey:
+def describe(plan: Plan, scratch: Path) -> WorkloadInfo:
     work = _build(plan, scratch)
     size = plan.batch_size or work.batch_size
     limits = {count: work.limit(count, size) for count in plan.workers or [work.workers]}
     device = devices.describe(torch.device(plan.device))
-    return Survey(device, len(work.dataset), size, limits, work.takes_batches())
+    return WorkloadInfo(device, len(work.dataset), size, limits, work.takes_batches())
 
 
 def run(
@@ -62,7 +66,7 @@ def run(
     random.seed(seed)
     torch.manual_seed(seed)
     start = time.perf_counter()
-    loader: Any = CONTENDERS[name].build(Setting(work, workers, size, device.type == "cuda"))
+    loader: Any = LOADERS[name].build(LoaderConfig(work, workers, size, device.type == "cuda"))
     if traced:
         loader = trace(loader)
     found: dict[str, Any] = {"first": _epoch(loader, work, device, start)}
@@ -83,7 +87,7 @@ def _step(work: Workload, payload: Any, device: torch.device) -> None:
 def _epoch(
     loader: Iterable[Any], work: Workload, device: torch.device, start: float
 ) -> dict[str, float]:
-    clock, seen = devices.BusyClock(device), []
+    clock, seen = devices.DeviceTimer(device), []
     asked, waiting = start, 0.0
     for indices, payload in loader:
         waiting += time.perf_counter() - asked

@@ -21,10 +21,12 @@ from .models import Step
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
 
 STEP_SECONDS = 0.064  # a little longer than eight workers need for a batch of `tail`
-MOST_PHOTOS = 200  # of a user's folder, for each core
+MAX_PHOTOS = 200  # of a user's folder, for each core
 
 
-class Request(NamedTuple):
+class WorkloadOptions(NamedTuple):
+    """The user's choices that a workload is built from."""
+
     device: torch.device
     data_dir: str | None
     scale: float
@@ -36,6 +38,8 @@ class Request(NamedTuple):
 
 @dataclass
 class Workload:
+    """A dataset and a training step, with their default loader settings."""
+
     dataset: Any
     batch_size: int
     workers: int
@@ -60,14 +64,14 @@ class Workload:
         return max(steps, self.dataset.total_seconds() / workers)
 
 
-def _photos(request: Request, train: bool = True) -> Workload:
+def _photos(request: WorkloadOptions, train: bool = True) -> Workload:
     folder, cores = photos.photo_folder(request.data_dir), math.ceil(machine.usable_cores())
     names = photos.find_photos(folder)
     if request.data_dir is None:
         count = request.count(50 * cores if train else 600)
         names = (names * math.ceil(count / len(names)))[:count]
     else:
-        count = request.count(min(len(names), MOST_PHOTOS * cores))
+        count = request.count(min(len(names), MAX_PHOTOS * cores))
         names = [names[n * len(names) // count] for n in range(count)]
     if not train:
         return Workload(photos.Photos(folder, names, 224), 32, 2)
@@ -75,7 +79,7 @@ def _photos(request: Request, train: bool = True) -> Workload:
     return Workload(photos.Photos(folder, names, 96), 8, cores, step, is_synthetic=False)
 
 
-def _triples(request: Request) -> Workload:
+def _triples(request: WorkloadOptions) -> Workload:
     rows = models.make_triples(request.count(50_000))
     return Workload(
         TensorDataset(torch.arange(len(rows)), rows),
@@ -87,12 +91,12 @@ def _triples(request: Request) -> Workload:
     )
 
 
-def _forum(request: Request) -> Workload:
+def _forum(request: WorkloadOptions) -> Workload:
     return Workload(Waiting([0 if n % 10 else 0.05 for n in range(request.count(1000))]), 4, 4)
 
 
 def _tail(
-    request: Request, wait: Callable[[float], None] | None = None, drift: int = 0
+    request: WorkloadOptions, wait: Callable[[float], None] | None = None, drift: int = 0
 ) -> Workload:
     dataset = Waiting([0.002 if n % 100 else 1.0 for n in range(request.count(2400))], drift)
     if wait is None:
@@ -100,18 +104,18 @@ def _tail(
     return Workload(dataset, 32, 8, lambda _: wait(STEP_SECONDS), step_seconds=STEP_SECONDS)
 
 
-def _rows(request: Request) -> Workload:
+def _rows(request: WorkloadOptions) -> Workload:
     count = request.count(500_000)
     dataset = TensorDataset(torch.arange(count), torch.rand(count, 32))
     return Workload(dataset, 256, 0, batch_options={"index_type": "tensor"})
 
 
-def _on_disk(request: Request, name: str, **options: Any) -> Workload:
+def _on_disk(request: WorkloadOptions, name: str, **options: Any) -> Workload:
     dataset = OnDisk(request.scratch / name, request.count(500_000))
     return Workload(dataset, 256, 0, batch_options={"index_type": "numpy", **options})
 
 
-WORKLOADS: dict[str, Callable[[Request], Workload]] = {
+WORKLOADS: dict[str, Callable[[WorkloadOptions], Workload]] = {
     "photos": _photos,
     "triples": _triples,
     "forum": _forum,
@@ -128,12 +132,12 @@ WORKLOADS: dict[str, Callable[[Request], Workload]] = {
 }
 
 
-def build(name: str, request: Request) -> Workload:
+def build(name: str, request: WorkloadOptions) -> Workload:
     torch.manual_seed(0)
-    return WORKLOADS[name](request) if name in WORKLOADS else _users_own(name, request)
+    return WORKLOADS[name](request) if name in WORKLOADS else _custom(name, request)
 
 
-def _users_own(name: str, request: Request) -> Workload:
+def _custom(name: str, request: WorkloadOptions) -> Workload:
     try:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -156,7 +160,7 @@ def _users_own(name: str, request: Request) -> Workload:
         )
     if request.scale > 1:
         raise ValueError(f"workload {name!r} has a dataset of its own, so scale can be at most 1.")
-    kind = _NumberedMany if getattr(dataset, "__getitems__", None) else _Numbered
+    kind = _IndexedBatches if getattr(dataset, "__getitems__", None) else _Indexed
     numbered = kind(dataset, request.count(len(dataset)))
     collate = functools.partial(_collate_apart, *collate_fn) if collate_fn else default_collate
     cores = math.ceil(machine.usable_cores())
@@ -164,7 +168,9 @@ def _users_own(name: str, request: Request) -> Workload:
 
 
 @dataclass
-class _Numbered:
+class _Indexed:
+    """Returns each sample of the user's dataset with its index, so that it can be counted."""
+
     dataset: Any
     length: int
 
@@ -175,7 +181,9 @@ class _Numbered:
         return torch.tensor(index) if isinstance(index, list) else index, self.dataset[index]
 
 
-class _NumberedMany(_Numbered):
+class _IndexedBatches(_Indexed):
+    """`_Indexed`, for a dataset with `__getitems__`."""
+
     def __getitems__(self, indices: list[int]) -> list[tuple[int, Any]]:
         return list(zip(indices, self.dataset.__getitems__(indices), strict=True))
 

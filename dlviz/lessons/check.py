@@ -17,7 +17,7 @@ from ..loader.loader import UnorderedLoader
 from ..simulation.simulation import simulate
 from ..timeline.record import Timeline
 from ..viz import gantt, plot_shards
-from .gallery import PATIENTS
+from .gallery import EXAMPLES
 
 Verdict = tuple[bool, str]
 Pictured = tuple[bool, str, Figure]
@@ -58,8 +58,8 @@ def exact_evaluation(make_sampler: Callable[[int], Any], indices: list[int]) -> 
     if ... in samplers:
         return _blank()
     chart, counts = plot_shards(samplers), Counter(i for each in samplers for i in each)
-    if strangers := counts.keys() - set(indices):
-        return False, f"Index {min(strangers)} is not one of the chosen ones.", chart
+    if unexpected := counts.keys() - set(indices):
+        return False, f"Index {min(unexpected)} is not one of the chosen ones.", chart
     if max(counts.values(), default=0) >= 4:
         return False, "Every rank gets the same indices. Pass num_replicas and rank.", chart
     if counts.total() > len(counts):
@@ -122,12 +122,12 @@ def guesses(causes: Mapping[str, str]) -> Verdict:
     if not given:
         return _blank()
     lines = [
-        f"{letter} is not {cause}. Look again: {PATIENTS[letter].sign}."
+        f"{letter} is not {cause}. Look again: {EXAMPLES[letter].hint}."
         for letter, cause in given.items()
-        if cause != PATIENTS[letter].cause
+        if cause != EXAMPLES[letter].cause
     ]
     right = len(given) - len(lines)
-    return right == len(PATIENTS), "\n".join([f"{right} of {len(PATIENTS)} are right.", *lines])
+    return right == len(EXAMPLES), "\n".join([f"{right} of {len(EXAMPLES)} are right.", *lines])
 
 
 @_exercise

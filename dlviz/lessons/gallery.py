@@ -15,19 +15,21 @@ from ..timeline.record import Timeline
 from ..tracing.trace import trace
 
 
-class Patient(NamedTuple):
+class Example(NamedTuple):
+    """A gallery loader's cause of slowness, and the hint for a wrong guess."""
+
     cause: str
-    sign: str  # what gives it away in the chart
+    hint: str  # how to recognize it in the chart
 
 
-PATIENTS = {
-    "A": Patient("too_few_workers", "the workers never rest, yet they only wait on storage"),
-    "B": Patient("training_step", "the loop's row is solid green, and the workers mostly rest"),
-    "C": Patient("slow_samples", "whenever one long bar is red, the other workers go white"),
-    "D": Patient("worker_startup", "each epoch opens with a grey stretch in which nothing loads"),
-    "E": Patient("costly_samples", "every core has a worker, and each computes without a break"),
-    "F": Patient("batch_transfer", "the workers spend longer on dark blue collation than on loads"),
-    "G": Patient("per_sample_overhead", "each load takes microseconds, and there are very many"),
+EXAMPLES = {
+    "A": Example("too_few_workers", "the workers are never idle, yet they only wait on storage"),
+    "B": Example("training_step", "the loop's row is solid green, and the workers are mostly idle"),
+    "C": Example("slow_samples", "whenever one long bar is red, the other workers go white"),
+    "D": Example("worker_startup", "each epoch opens with a grey stretch in which nothing loads"),
+    "E": Example("costly_samples", "every core has a worker, and each computes without a break"),
+    "F": Example("batch_transfer", "the workers spend longer on dark blue collation than on loads"),
+    "G": Example("per_sample_overhead", "each load takes microseconds, and there are very many"),
 }
 
 
@@ -55,7 +57,7 @@ def examine(letter: str) -> Timeline:
         dataset, step_seconds = TensorDataset(torch.rand(30_000, 8), torch.rand(30_000)), 0.001
         options.update(batch_size=1000, num_workers=0)
     else:
-        raise ValueError(f"The gallery has {', '.join(PATIENTS)}, and no {letter!r}.")
+        raise ValueError(f"The gallery has {', '.join(EXAMPLES)}, and no {letter!r}.")
     traced = trace(DataLoader(dataset, **options))
     for _ in range(epochs):
         for _ in traced:

@@ -24,6 +24,8 @@ def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
     text, picture = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "width": "922px"})
 
     class Live(widgets.VBox):
+        """The controls and their output, with a still picture for viewers with no kernel."""
+
         def update(self, _: Any = None) -> None:
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 figure = function(**{name: each.value for name, each in inputs.items()})

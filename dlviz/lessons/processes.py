@@ -20,7 +20,7 @@ from .._common import machine
 
 
 def prepare() -> None:
-    """Let torch's own loader use classes from a cell, and more workers than cores in peace."""
+    """Let DataLoader use classes from a cell, and more workers than cores with no warning."""
     if "fork" not in multiprocessing.get_all_start_methods():
         raise RuntimeError(
             "The lessons give classes from a cell to torch's DataLoader, which needs forked "

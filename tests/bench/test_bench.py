@@ -128,7 +128,7 @@ def test_the_users_own_workload(tmp_path):
 def in_this_process(monkeypatch):
     calls = []
 
-    def call(function, *args, weigh=False):
+    def call(function, *args, measure_memory=False):
         calls.append(function)
         if len(calls) > 30:
             raise KeyboardInterrupt
@@ -167,7 +167,7 @@ def test_a_loader_that_loses_or_repeats_samples_fails():
 
 @pytest.mark.parametrize(("scale", "count"), [(0.4, 2), (3, 15)])
 def test_scale_applies_to_the_users_folder(album, scale, count):
-    assert trial.survey(Plan.read("cpu", "decode", album, scale=scale), album).samples == count
+    assert trial.describe(Plan.read("cpu", "decode", album, scale=scale), album).samples == count
 
 
 def test_any_batch_reaches_the_device():
