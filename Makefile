@@ -7,11 +7,15 @@ export PATH := $(BIN):$(PATH)
 # Some pinned versions need Python 3.11. On 3.10, only torch is pinned.
 PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 
-.PHONY: lab test lint notebooks
+.PHONY: lab check test lint notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS) \
 		--LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb
+
+# The ignored folders hold only slow tests, and take seconds to import.
+check: lint
+	$(BIN)/pytest tests -m "not slow" --ignore tests/course --ignore tests/frameworks -n 2 $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --nbval-lax --nbval-current-env -n 3 --dist loadgroup $(ARGS)

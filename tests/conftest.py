@@ -1,6 +1,8 @@
 import gc
+import inspect
 import multiprocessing
 import os
+import re
 
 import pytest
 import torch
@@ -17,8 +19,31 @@ if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["dlviz"])  # so that each worker need not import torch
 
 
+SLOW_FOLDERS = {"course", "frameworks", "notebooks"}
+SLOW_SOURCE = re.compile(r'\b(python|torchrun|bench|sweep)\(|subprocess\.|"(spawn|forkserver)"')
+
+
+def is_slow(item):
+    """Say whether a test runs the course, a framework or a benchmark, or starts a new Python."""
+    if item.path.parent.name in SLOW_FOLDERS:
+        return True
+    if re.search(r"\[.*\b(spawn|forkserver)\b", item.name):
+        return True
+    fixtures = [getattr(item.module, name, None) for name in item.fixturenames]
+    sources = (inspect.getsource(each) for each in [item.function, *fixtures] if is_code(each))
+    bodies = (source.partition("def ")[2] for source in sources)  # without the decorators
+    return any(map(SLOW_SOURCE.search, bodies))
+
+
+def is_code(value):
+    return inspect.isfunction(inspect.unwrap(value))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_slow(item):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
