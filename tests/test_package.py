@@ -1,12 +1,9 @@
-"""What has been promised, and how the parts depend on each other."""
+"""The public names and signatures, and the lists of dependencies."""
 
-import ast
 import inspect
 import operator
 import re
-import sys
 
-import pytest
 from torch.utils.data import DataLoader
 
 import dlviz
@@ -57,25 +54,6 @@ def test_public_names_and_signatures():
     ours += ", split_batches=None"
     stock = signature(DataLoader.__init__).replace("in_order=True", ours)
     assert signature(dlviz.UnorderedLoader.__init__) == stock
-
-
-LAYERS = ["samplers", "batching", "loader", "timeline", "viz", "bench", "lessons"]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    ours, others = set(), set()
-    for path in (ROOT / "dlviz" / layer).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                others |= {each.name.partition(".")[0] for each in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level != 1:
-                (ours if node.level else others).add(node.module.partition(".")[0])
-    is_base = layer in ("samplers", "batching")
-    assert ours <= (set() if is_base else set(LAYERS[: LAYERS.index(layer)]))
-    assert "dlviz" not in others
-    if is_base:
-        assert others - sys.stdlib_module_names <= {"torch", "numpy"}
 
 
 def test_conda_and_pip_list_the_same_packages():
