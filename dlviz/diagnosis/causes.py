@@ -96,8 +96,8 @@ def _recurrence(tables: Tables) -> str:
         return "Trace two epochs to see whether the same ones are slow again."
     keys, seconds = tables.samples["key"], lengths(tables.samples)
     slow = is_slow(seconds) | (seconds >= seconds.max() / 2)
-    times_slow = Counter(map(tables.key, np.flatnonzero(slow)))
-    times_seen = Counter(map(tables.key, np.flatnonzero(np.isin(keys, keys[slow]) | (keys < 0))))
+    times_slow = Counter(tables.keys(slow))
+    times_seen = Counter(tables.keys(np.isin(keys, keys[slow]) | (keys < 0)))
     again = [times_slow[key] == times_seen[key] for key in times_slow if times_seen[key] > 1]
     if not again:
         return "None of them was loaded twice."

@@ -39,15 +39,18 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
     collation = cores.split(batches["collated"], batches["ready"], batches["collate_cpu"])
     receiving = _receive_seconds(batches) if workers else MESSAGE_SECONDS
     message = min(receiving, MESSAGE_SECONDS)
-    keys = [tables.key(row) for row in rows]
+    keys = tables.keys(rows)
+    # The time between two calls of one batch is the loader's own overhead.
     gaps = (samples["start"][1:] - samples["end"][:-1])[np.diff(samples["batch"]) == 0]
+    stages, notes = _stages(tables, rows)
     return Costs(
-        keys,
-        cpu,
-        wait,
-        samples["count"],
-        calls[kept],
-        *_stages(tables, rows),
+        keys=keys,
+        cpu=cpu,
+        wait=wait,
+        count=samples["count"],
+        sizes=calls[kept],
+        stages=stages,
+        notes=notes,
         known_slow={keys[i]: cpu[i] + wait[i] for i in np.flatnonzero(samples["early"])},
         overhead=float(np.clip(np.median(gaps), 0, 5e-5)) if len(gaps) else 0.0,
         collate=Work(*(float(each.sum() / total) for each in collation)),

@@ -28,8 +28,7 @@ def events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
     def row_of(worker: int) -> int:
         return loop if worker == MAIN else 10 + worker
 
-    title = f"rank {settings.rank}" + (" (simulated)" if settings.simulated else "")
-    yield label("process", loop, title)
+    yield label("process", loop, f"rank {settings.rank}" + " (simulated)" * settings.simulated)
     yield label("thread", loop, "training loop")
     if settings.device:
         yield label("thread", gpu, settings.device)
@@ -43,9 +42,11 @@ def events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
         yield from bar("step", loop, each["got"], each["done"], **which)
         yield from bar("step", gpu, each["device_start"], each["device_end"], **which)
         yield from bar("collate", row_of(int(each["worker"])), each["collated"], each["ready"])
-    for row, (worker, start, end) in enumerate(samples[["worker", "start", "end"]].tolist()):
-        yield from bar("load", row_of(worker), start, end, index=printable(str(tables.key(row))))
+    loads = samples[["worker", "start", "end"]].tolist()
+    for key, (worker, start, end) in zip(tables.keys(), loads, strict=True):
+        yield from bar("load", row_of(worker), start, end, index=printable(str(key)))
     for row, name, notes, start, end in tables.stages.tolist():
         texts = {printable(k): printable(str(v)) for k, v in tables.values[notes].items()}
-        worker = int(samples["worker"][row])
-        yield from bar(printable(tables.values[name]), row_of(worker), start, end, notes=texts)
+        yield from bar(
+            printable(tables.values[name]), row_of(loads[row][0]), start, end, notes=texts
+        )

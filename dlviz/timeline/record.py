@@ -154,7 +154,7 @@ class Timeline:
         columns = {
             "epoch": batches["epoch"],
             "batch": batches["number"],
-            "index": [_cell(tables.key(n)) for n in range(len(keys))] if (keys < 0).any() else keys,
+            "index": list(map(_cell, tables.keys())) if (keys < 0).any() else keys,
             "worker": samples["worker"],
             "start": samples["start"],
             "seconds": lengths(samples),
@@ -249,8 +249,8 @@ def tables_of(timeline: Any, caller: str) -> Tables:
 def samples_at(tables: Tables, rows: np.ndarray) -> list[Sample]:
     firsts, lasts = np.searchsorted(tables.stages["sample"], [rows, rows + 1]).tolist()
     seconds, found = lengths(tables.samples[rows]).tolist(), []
-    for row, cost, first, last in zip(rows.tolist(), seconds, firsts, lasts, strict=True):
-        sample = Sample(tables.key(row), cost, {}, {})
+    for key, cost, first, last in zip(tables.keys(rows), seconds, firsts, lasts, strict=True):
+        sample = Sample(key, cost, {}, {})
         for _, name, notes, start, end in tables.stages[first:last].tolist():
             name = tables.values[name]
             sample.stages[name] = sample.stages.get(name, 0) + end - start

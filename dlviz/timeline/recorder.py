@@ -81,6 +81,7 @@ class Recorder:
         """Count a batch's memory, and drop the oldest batches if there is too much."""
         if not batch.nbytes:
             self._batches.append((epoch, batch))
+            # The estimated size of a BatchLog, and for the first one, of its EpochLog too
             nbytes += 700 if len(epoch.batches) > 1 else 2500 + 200 * self.settings.num_workers
         batch.nbytes += nbytes
         self._bytes += nbytes

@@ -65,9 +65,9 @@ class Tables:
     origin_ns: int  # Unix time
     dropped: int = 0  # older batches that the recorder dropped
 
-    def key(self, row: int | np.integer[Any]) -> Any:
-        key = int(self.samples["key"][row])
-        return key if key >= 0 else self.values[~key]
+    def keys(self, rows: Any = slice(None)) -> list[Any]:
+        """Return the keys of these samples."""
+        return [n if n >= 0 else self.values[~n] for n in self.samples["key"][rows].tolist()]
 
     def of_epoch(self, number: int) -> Tables:
         batches = self.batches["epoch"] == number

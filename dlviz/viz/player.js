@@ -287,8 +287,8 @@ function render({ model, el }) {
   const seen = new IntersectionObserver(([entry]) => {
     if (!entry.isIntersecting) return;
     seen.disconnect();
-    const calm = matchMedia("(prefers-reduced-motion: reduce)").matches;
-    if (model.get("autoplay") && !calm && frame === null && now === chart.end) start();
+    const reducedMotion = matchMedia("(prefers-reduced-motion: reduce)").matches;
+    if (model.get("autoplay") && !reducedMotion && frame === null && now === chart.end) start();
   });
   seen.observe(canvas);
   return () => {

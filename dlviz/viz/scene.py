@@ -120,7 +120,7 @@ class Panel:
         overlaps = np.nan_to_num(ends - starts)
         for at in np.argsort(-overlaps)[: min((overlaps > 0).sum(), limit)]:
             start, end = float(starts[at]) + self._offset, float(ends[at]) + self._offset
-            key = self._tables.key(slow[at])
+            (key,) = self._tables.keys(slow[[at]])
             name = f"#{key}" if isinstance(key, int) else name_key(key).removeprefix("index ")
             self.bars.append(Bar(rows[at], BLOCKING, start, end))
             self.links.append(Link(rows[at], start, end, shorten(name, 24)))
