@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import dlviz
 from dlviz.bench import photos
-from dlviz.loader.schedule import Schedule
+from dlviz.loader.scheduler import Schedule
 from dlviz.simulation import simulation
 from dlviz.viz.figures import png
 

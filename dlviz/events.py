@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils.data import Subset, get_worker_info
 
 from ._common.datasets import underlying_key
+from ._common.keys import is_batch_of_keys
 
-LONGEST_NOTE = 1000
+MAX_NOTE_LENGTH = 1000
 SLOW_SECONDS = 0.005  # a shorter load is not worth a task or a colour of its own
 SLOW_FACTOR = 8  # times the typical load
 
@@ -71,11 +72,21 @@ def slow_threshold(typical_seconds: float) -> float:
 def stage(name: str, /, **notes: Any) -> Iterator[None]:
     """Mark a part of one sample's load. Does nothing unless the loader is traced.
 
-        def __getitem__(self, index):
-            with stage("decode", path=self.paths[index]):
-                ...
+    Args:
+        name: What this part is called in charts and findings.
+        notes: Values that show in `Timeline.slowest` and on hover. Numbers stay numbers, and the
+            rest becomes text.
 
-    Notes show in `Timeline.slowest` and on hover. Numbers stay numbers; the rest becomes text.
+    Returns:
+        A context manager.
+
+    Example:
+        >>> class Photos:
+        ...     def __getitem__(self, index):
+        ...         with stage("decode", path=f"{index}.jpg"):
+        ...             return index
+        >>> Photos()[3]
+        3
     """
     if not isinstance(name, str):
         raise TypeError(f'stage needs a name, as in stage("decode"), but got {name!r}.')
@@ -92,7 +103,7 @@ def _plain_note(value: Any) -> Any:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     is_plain = value is None or type(value) in (bool, int, float)
-    return value if is_plain else str(value)[:LONGEST_NOTE]
+    return value if is_plain else str(value)[:MAX_NOTE_LENGTH]
 
 
 class Probe:
@@ -131,8 +142,7 @@ class Probe:
     def finish(self, dataset: Any) -> Load:
         info, keys = get_worker_info(), self.keys
         last = keys[-1] if keys else None
-        many = isinstance(last, (list, range)) or getattr(last, "ndim", 0) > 0
-        per_call = len(keys[-1]) if many else 1
+        per_call = len(keys[-1]) if is_batch_of_keys(last) else 1
         if isinstance(dataset, Subset) or set(map(type, keys)) != {int}:
             keys = [underlying_key(dataset, key) for key in keys]
         worker = -1 if info is None else info.id

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
+
+from .keys import is_batch_of_keys, plain_key
 
 
 class Wrapper:
     """A base for a dataset that passes each key on to its `dataset`."""
 
     dataset: Any
-
-
-WRAPPERS = Subset, Wrapper
 
 
 def under_subsets(dataset: Any) -> Any:
@@ -30,29 +28,16 @@ def loads_whole_batches(dataset: Any) -> bool:
 
 def underlying_key(dataset: Any, key: Any) -> Any:
     """Return a key as the dataset under any `Subset`s knows it, in plain Python values."""
-    if getattr(key, "ndim", 0) or isinstance(key, (list, range)):
-        inner = dataset.dataset if isinstance(dataset, Wrapper) else dataset
-        if not isinstance(inner, WRAPPERS) and set(map(type, key)) == {int}:
-            return tuple(key)
+    while isinstance(dataset, Wrapper):
+        dataset = dataset.dataset
+    if not isinstance(dataset, Subset):
+        return plain_key(key)
+    if is_batch_of_keys(key):
         return tuple(underlying_key(dataset, item) for item in key)
     try:
-        while isinstance(dataset, WRAPPERS):
-            key = dataset.indices[key] if isinstance(dataset, Subset) else key
-            dataset = dataset.dataset
+        return underlying_key(dataset.dataset, dataset.indices[key])
     except (LookupError, TypeError):
-        pass  # a bad key is reported as it is
-    return plain_key(key)
-
-
-def plain_key(key: Any) -> Any:
-    if isinstance(key, str):
-        return str(key)
-    if isinstance(key, (tuple, list)):
-        return tuple(map(plain_key, key))
-    try:
-        return operator.index(key)
-    except TypeError:
-        return repr(key)
+        return plain_key(key)  # a bad key is reported as it is
 
 
 def describe(dataset: Any, keys: list[Any]) -> str:
@@ -72,7 +57,7 @@ def describe(dataset: Any, keys: list[Any]) -> str:
 def set_epoch(dataset: Any, epoch: int) -> None:
     if callable(getattr(dataset, "set_epoch", None)):
         dataset.set_epoch(epoch)
-    elif isinstance(dataset, WRAPPERS):
+    elif isinstance(dataset, (Subset, Wrapper)):
         set_epoch(dataset.dataset, epoch)
     elif isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:

@@ -15,7 +15,7 @@ def plain_key(key: Any) -> Any:
     if hasattr(key, "tolist"):  # a tensor, an array or a NumPy scalar
         key = key.tolist()
     if isinstance(key, (tuple, list, range)):
-        return tuple(map(plain_key, key))
+        return tuple(key if set(map(type, key)) == {int} else map(plain_key, key))  # for speed
     return operator.index(key) if hasattr(key, "__index__") else repr(key)
 
 

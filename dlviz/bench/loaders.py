@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..batching import BatchIndexed
-from ..loader import internals
 from ..loader.loader import UnorderedLoader
 from .workloads import Workload
 
@@ -74,7 +74,7 @@ class _Reiterable:
 def _collate(config: LoaderConfig) -> Callable[[Any], Any]:
     def collate(samples: Any) -> Any:
         batch = config.work.collate_fn(samples)
-        return internals.pin(batch) if config.pin else batch
+        return pin_memory(batch) if config.pin else batch
 
     return collate
 

@@ -1,1 +1,1 @@
-"""`UnorderedLoader`. docs/architecture.md shows how the files here fit together."""
+"""`UnorderedLoader`. docs/architecture.md follows one batch through these files."""

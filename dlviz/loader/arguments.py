@@ -1,58 +1,58 @@
-"""Reading back the arguments that a loader was built with."""
+"""Reading back the arguments that a loader was built with, for `from_loader`."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch.utils import data
 
-KEPT = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
-    *("multiprocessing_context", "prefetch_factor", "persistent_workers", "pin_memory_device"),
-    "in_order",
-)
-OURS = "prefetch_bytes", "sample_timeout", "on_error", "split_batches"
-NEED_WORKERS = (
-    *("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
-    "sample_timeout",
-)
+# A subclass that overrides one of these does more than to choose DataLoader's arguments.
+ITERATION = "__iter__", "__next__", "__len__", "_get_iterator", "_index_sampler", "_auto_collation"
+SAMPLING = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+WORKERS_ONLY = {"multiprocessing_context", "prefetch_factor", "persistent_workers"}
 
 
-def arguments_of(loader: data.DataLoader[Any], changes: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(loader: Any, changes: dict[str, Any], ours: type) -> dict[str, Any]:
     """Return the arguments for a like loader, without those that `changes` rule out."""
-    if "dataset" in changes:
+    if not isinstance(loader, data.DataLoader):
         raise TypeError(
-            "from_loader cannot change the dataset, since the sampler was made for the old one. "
-            "Build a new loader."
+            f"from_loader needs a DataLoader, but got {type(loader).__name__}. Pass the loader "
+            "before a framework wraps it."
         )
-    is_ours = hasattr(loader, "split_batches")
-    found = {name: getattr(loader, name) for name in KEPT + OURS * is_ours}
+    for kind in (kind for kind in type(loader).__mro__ if kind not in ours.__mro__):
+        for name in filter(vars(kind).__contains__, ITERATION):
+            raise TypeError(
+                f"{kind.__name__} has its own {name}, which UnorderedLoader would not run, so the "
+                "batches could differ. Keep that loader, or pass the DataLoader that it wraps."
+            )
+    if "dataset" in changes:
+        raise TypeError("from_loader cannot change the dataset, which the sampler was made for.")
+    is_ours = isinstance(loader, ours)
+    names = inspect.signature(ours if is_ours else data.DataLoader).parameters.keys() - SAMPLING
     if not is_ours and loader.prefetch_factor == 2:  # torch's default gives way to ours
-        del found["prefetch_factor"]
+        names -= {"prefetch_factor"}
     if loader.collate_fn in (data.default_collate, data.default_convert):
-        del found["collate_fn"]  # the right one follows from batch_size
+        names -= {"collate_fn"}  # the right one follows from batch_size
     if changes.get("num_workers") == 0:
-        found = {name: value for name, value in found.items() if name not in NEED_WORKERS}
-    return {"dataset": loader.dataset, **found, **_sampling(loader, changes), **changes}
+        names -= WORKERS_ONLY | {"timeout", "sample_timeout"}
+    return {name: getattr(loader, name) for name in names} | _sampling(loader, changes) | changes
 
 
 def _sampling(loader: data.DataLoader[Any], changes: dict[str, Any]) -> dict[str, Any]:
     batches, sampler = loader.batch_sampler, loader.sampler
+    found: dict[str, Any] = {"batch_size": None}
     if "batch_sampler" in changes:
         return {}
-    if batches is None:
-        found: dict[str, Any] = {"batch_size": None}
-    elif type(batches) is data.BatchSampler:
+    if type(batches) is data.BatchSampler:
         found = {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
         sampler = batches.sampler
-    else:
+    elif batches is not None:
         return {"batch_sampler": batches}
     is_default = type(sampler) in (data.RandomSampler, data.SequentialSampler)
     if isinstance(loader.dataset, data.IterableDataset) or ("shuffle" in changes and is_default):
         return found
     if "shuffle" in changes and "sampler" not in changes:
-        raise ValueError(
-            f"shuffle cannot be changed, since the loader's {type(sampler).__name__} decides the "
-            "order. Pass another sampler."
-        )
+        name = type(sampler).__name__
+        raise ValueError(f"The loader's {name} decides the order. Change sampler, not shuffle.")
     return {**found, "sampler": sampler}

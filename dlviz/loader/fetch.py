@@ -1,22 +1,24 @@
-"""Loading one batch, or a part of one: the same code in a worker and with `num_workers=0`."""
+"""Loading and collating one batch, or loading a part of one. Every backend runs this code."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Collection, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from .._common import datasets
+from .._common.generators import mix, seed_globals
 from ..events import Load, Probe
-from .board import LIMIT, PLACE, SINCE, STOP
+from .config import LoaderConfig
 from .failure import Failure
-from .seeding import Seeds
 
-WHOLE = -1  # in place of a sample's place: the batch as a whole
+WHOLE = -1  # in place of a sample's position: the batch as a whole
+
+# A fetcher's status: its sample, when that began, how long it may take, and whether to stop
+POSITION, SINCE, LIMIT, STOP = range(4)
 
 
 class Batch(NamedTuple):
@@ -27,118 +29,136 @@ class Batch(NamedTuple):
     keys: Any  # with batch_size=None, a list of the one key
 
 
+class Seeds(NamedTuple):
+    """One epoch's seeds on one rank: even steps for its samples, and odd ones for its batches.
+
+    torch and NumPy use only 32 bits of a seed, so hashed seeds would collide within a large epoch.
+    Steps of an odd stride do not.
+    """
+
+    offset: int
+    stride: int
+
+    @classmethod
+    def of(cls, base: int, epoch: int, rank: int) -> Seeds:
+        return cls(mix("offset", base, epoch, rank), mix("stride", base, epoch, rank) | 1)
+
+    def for_samples(self, batch: Batch) -> range:
+        start, step = self.offset + 2 * batch.first * self.stride, 2 * self.stride
+        return range(start, start + len(batch.keys) * step, step)
+
+    def for_batch(self, batch: Batch) -> int:
+        return self.offset + (2 * batch.number + 1) * self.stride
+
+
 class Job(NamedTuple):
+    """All that a worker needs to do a task."""
+
     batch: Batch
     seeds: Seeds
     traced: bool
     epoch: int | None = None  # for the dataset's set_epoch
-    places: tuple[int, ...] = ()  # load just these, and do not collate
-    parts: Sequence[Any] = ()  # parcels of samples that are loaded already
-    failed: Collection[int] = ()  # places that are known to fail
-    one_by_one: bool = False  # try `__getitems__` on each key first, to find a culprit
+    positions: tuple[int, ...] = ()  # for a part: load just these, and do not collate
+    parts: Sequence[Any] = ()  # the values of this batch's finished parts
+    failed: Collection[int] = ()  # positions that are known to fail
+    one_by_one: bool = False  # try `__getitems__` on each key first, to find the bad one
 
 
 @dataclass
 class Result:
-    value: Any = None
-    failures: dict[int, Failure] = field(default_factory=dict)  # by place
-    places: Sequence[int] = ()  # what was loaded one by one, and
+    """The outcome of a job."""
+
+    value: Any = None  # the collated batch, or a part's samples by position
+    failures: dict[int, Failure] = field(default_factory=dict)  # by position
+    positions: Sequence[int] = ()  # of the samples that were loaded one by one, and
     seconds: Sequence[float] = ()  # how long each took
-    load: Load | None = None
+    nbytes: int = 0  # that the backend holds for `value`
+    load: Load | None = None  # if traced
 
 
-@dataclass
 class Fetcher:
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    batched: bool  # False for batch_size=None
-    skip: bool
-    timeout: float = math.inf
-    # Where the training process sees which sample this worker is on, even after its death
-    status: MutableSequence[float] = field(default_factory=lambda: [0.0] * 5)
+    """Calls the user's dataset and `collate_fn`, and catches their errors."""
 
-    @property
-    def divisible(self) -> bool:
-        return not (self.batched and datasets.loads_whole_batches(self.dataset))
+    def __init__(self, config: LoaderConfig) -> None:
+        self.dataset, self.collate_fn = config.dataset, config.collate_fn
+        self._batched, self._whole_batches = config.batched, config.whole_batches
+        self._skip, self._timeout = config.skip_errors, config.sample_timeout
+        # A worker puts this in shared memory, where it can be read even after the worker's death.
+        self.status: MutableSequence[float] = [0.0] * 4
 
-    def fetch(
-        self, job: Job, ready: dict[int, Any], on_collate: Callable[[], None] = lambda: None
-    ) -> Result:
-        """Do a job, given the samples that its parts have made `ready`, by place."""
+    def fetch(self, job: Job, samples: Any) -> Result:
+        """Do a job, given the `samples` that its parts have loaded, by position."""
         result, probe = Result(), Probe() if job.traced else None
-        samples = (self._each if self.divisible else self._all)(job, ready, result, probe)
-        self._announce(WHOLE, math.inf)
-        failed = result.failures.keys() | job.failed
-        if job.places:
+        if self._whole_batches:
+            samples = self._load_whole(job, result, probe)
+        else:
+            get = partial(operator.getitem, self.dataset)
+            self._load_each(job, partial(probe.load, get) if probe else get, samples, result)
+        self._begin(WHOLE, math.inf)
+        if job.positions:
             result.value = samples
-        elif not failed or (
-            self.skip and WHOLE not in failed and len(failed) < len(job.batch.keys)
-        ):
-            if self.divisible:
-                samples = [samples[p] for p in sorted(samples)] if self.batched else samples[0]
-                job.seeds.batch(job.batch.number)
-            on_collate()
+        elif self._can_collate(job, result):
+            if not self._whole_batches:
+                samples = [samples[p] for p in sorted(samples)] if self._batched else samples[0]
+                seed_globals(job.seeds.for_batch(job.batch))
+            collate = partial(probe.collate, self.collate_fn) if probe else self.collate_fn
             try:
-                result.value = (
-                    probe.collate(self.collate_fn, samples) if probe else self.collate_fn(samples)
-                )
+                result.value = collate(samples)
             except Exception as error:
                 result.failures[WHOLE] = Failure(error, "collating")
         result.load = probe.finish(self.dataset) if probe else None
         return result
 
-    def _announce(self, place: int, seconds: float) -> None:
-        self.status[SINCE], self.status[LIMIT], self.status[PLACE] = perf_counter(), seconds, place
+    def _can_collate(self, job: Job, result: Result) -> bool:
+        failed = result.failures.keys() | job.failed
+        return not failed or (
+            self._skip and WHOLE not in failed and len(failed) < len(job.batch.keys)
+        )
 
-    def _each(
-        self,
-        job: Job,
-        samples: dict[int, Any],
-        result: Result,
-        probe: Probe | None,
-        get: Callable[[Any], Any] | None = None,
-    ) -> Any:
-        get = get or functools.partial(operator.getitem, self.dataset)
-        get = functools.partial(probe.load, get) if probe else get
-        keys = job.batch.keys
-        places: Sequence[int] = job.places or range(len(keys))
+    def _begin(self, position: int, limit: float) -> None:
+        status = self.status
+        status[SINCE], status[LIMIT], status[POSITION] = perf_counter(), limit, position
+
+    def _load_each(
+        self, job: Job, get: Callable[[Any], Any], samples: dict[int, Any], result: Result
+    ) -> None:
+        keys, seeds, status = job.batch.keys, list(job.seeds.for_samples(job.batch)), self.status
+        positions: Sequence[int] = job.positions or range(len(keys))
         if samples or job.failed:
-            end = min(job.failed) if job.failed and not self.skip else len(keys)
-            places = [p for p in places if p < end and p not in samples and p not in job.failed]
-        (_, first, keys), status, seed = job.batch, self.status, job.seeds.sample
+            end = min(job.failed) if job.failed and not self._skip else len(keys)
+            positions = [p for p in positions if p < end and not (p in samples or p in job.failed)]
+        self._begin(WHOLE, self._timeout)
         seconds, start = list[float](), perf_counter()
-        status[LIMIT] = self.timeout
-        for place in places:
+        for position in positions:
             if status[STOP]:
-                raise SystemExit
-            status[SINCE], status[PLACE] = start, place
-            seed(first + place)
+                raise SystemExit  # the pool is closing
+            status[SINCE], status[POSITION] = start, position
+            seed_globals(seeds[position])
             try:
-                samples[place] = get(keys[place])
+                samples[position] = get(keys[position])
             except Exception as error:
-                result.failures[place] = Failure(error)
-                if not self.skip:
+                result.failures[position] = Failure(error)
+                if not self._skip:
                     break
             seconds.append((now := perf_counter()) - start)
             start = now
-        result.places, result.seconds = places[: len(seconds)], seconds
-        return samples
+        result.positions, result.seconds = positions[: len(seconds)], seconds
 
-    def _all(self, job: Job, ready: dict[int, Any], result: Result, probe: Probe | None) -> Any:
+    def _load_whole(self, job: Job, result: Result, probe: Probe | None) -> Any:
         get, keys = self.dataset.__getitems__, job.batch.keys
         if job.one_by_one:
-            self._each(job, {}, result, None, lambda key: get([key]))
-            result.places = result.seconds = ()
+            self._load_each(job, lambda key: get([key]), {}, result)
+            result.positions = result.seconds = ()
+        if not self._can_collate(job, result):
+            return None
         if failed := result.failures.keys() | job.failed:
-            keys = [key for place, key in enumerate(keys) if place not in failed]
-            if not (self.skip and keys):
-                return None
-        self._announce(WHOLE, self.timeout * max(len(keys), 1))
-        job.seeds.batch(job.batch.number)
+            keys = [key for position, key in enumerate(keys) if position not in failed]
+        self._begin(WHOLE, self._timeout * max(len(keys), 1))
+        seed_globals(job.seeds.for_batch(job.batch))
         try:
             return probe.load_many(get, keys) if probe else get(keys)
         except Exception as error:
-            if self.skip and not job.one_by_one:
-                return self._all(job._replace(one_by_one=True), ready, result, probe)
+            if self._skip and not job.one_by_one:
+                return self._load_whole(job._replace(one_by_one=True), result, probe)
             result.failures[WHOLE] = Failure(error)
             return None

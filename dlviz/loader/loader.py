@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
@@ -12,22 +11,25 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._common.checks import number, one_of, whole_number
 from .._common.frameworks import watch_for_accelerate
 from .arguments import arguments_of
-from .course import Course
-from .epoch import Epoch, Skipped
-from .progress import State
+from .checkpoint import Checkpoint
+from .config import LoaderConfig
+from .iterator import LoaderIterator
+from .runtime import LoaderRuntime, Skipped
+from .source import draw_seed
+from .state import LoaderState
 
 T_co = TypeVar("T_co", covariant=True)
-ITERATION = "__iter__", "__next__", "__len__", "_get_iterator", "_index_sampler", "_auto_collation"
 
 
 class UnorderedLoader(DataLoader[T_co]):
     """A `DataLoader` in which one slow sample holds up one worker, and not all of them.
 
-    It takes `DataLoader`'s arguments, and differs in three ways. Any worker may load any batch.
-    The global generators are seeded for each sample, so randomness does not depend on the worker.
-    And `prefetch_factor` caps the batches in flight only if you give it.
+    It takes `DataLoader`'s arguments, and differs in three main ways. Any worker may load any
+    batch. The global generators are seeded for each sample, so randomness does not depend on the
+    worker. And `prefetch_factor` caps the batches in flight only if you give it.
 
     Args:
         in_order: False hands over each batch as soon as it is ready. True keeps the sampler's
@@ -38,6 +40,11 @@ class UnorderedLoader(DataLoader[T_co]):
         on_error: "raise", or "skip" to leave a failed sample out and list it in `skipped`.
         split_batches: Whether one batch's samples may load in several workers. By default they
             may only under `default_collate`, since another `collate_fn` could tell the difference.
+
+    Example:
+        >>> loader = UnorderedLoader(range(6), batch_size=2, num_workers=2)
+        >>> sorted(batch.tolist() for batch in loader)
+        [[0, 1], [2, 3], [4, 5]]
     """
 
     in_order = watch_for_accelerate("in_order")
@@ -86,130 +93,156 @@ class UnorderedLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        self._is_stream = isinstance(dataset, IterableDataset)
         if not self._is_stream:
             self.prefetch_factor = prefetch_factor  # DataLoader turns None into 2
-        _check_positive("prefetch_factor", prefetch_factor, "a number of batches, such as 2")
-        _check_positive("prefetch_bytes", prefetch_bytes, "a number of bytes, such as 2**30")
-        _check_positive("sample_timeout", sample_timeout, "a number of seconds, such as 60")
-        self.prefetch_bytes = None if prefetch_bytes is None else math.ceil(prefetch_bytes)
-        self.sample_timeout, self.on_error = sample_timeout, on_error
-        self.split_batches = split_batches
-        self._check_options()
+        if prefetch_bytes is not None:
+            prefetch_bytes = math.ceil(number("prefetch_bytes", prefetch_bytes, 1))
+        self.prefetch_bytes, self.sample_timeout = prefetch_bytes, sample_timeout
+        self.on_error, self.split_batches = on_error, split_batches
+        self._config()  # to refuse bad arguments now
         # A stream is seeded by torch's iterator, which should find the generator untouched.
-        seed = (
-            0
-            if self._is_stream
-            else torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-        )
-        self._course = Course(int(seed))
+        self._state = LoaderState(0 if self._is_stream else draw_seed(generator))
+        self._runtime = LoaderRuntime()
 
     @classmethod
     def from_loader(cls, loader: DataLoader[T_co], **changes: Any) -> UnorderedLoader[T_co]:
-        """Return a loader with the dataset, sampler, functions and settings of `loader`.
+        """Replace a loader that a library has built, and keep its seeding and collation.
 
-        It keeps `in_order` too, which is True by default in a `DataLoader`. `changes` are
-        arguments to replace, such as `num_workers=8` or `in_order=False`.
+        Args:
+            loader: A `DataLoader`, or a subclass that only chooses its arguments.
+            changes: Arguments to replace, such as `num_workers=8` or `in_order=False`.
+
+        Returns:
+            A loader with the same dataset, sampler, functions and settings. That includes
+            `in_order`, which is True by default in a `DataLoader`.
+
+        Example:
+            >>> from torch.utils.data import DataLoader
+            >>> theirs = DataLoader(range(4), batch_size=2, collate_fn=sum)
+            >>> list(UnorderedLoader.from_loader(theirs, num_workers=2))
+            [1, 5]
         """
-        _check_replaceable(loader)
-        return cls(**arguments_of(loader, changes))
+        return cls(**arguments_of(loader, changes, UnorderedLoader))
 
-    @property
-    def _is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
-
-    def _check_options(self) -> None:
-        if self.on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", but is {self.on_error!r}.')
-        if self.split_batches not in (None, True, False):
-            raise ValueError(
-                f"split_batches must be True, False or None, but is {self.split_batches!r}."
-            )
+    def _config(self) -> LoaderConfig:
+        """Check and freeze the attributes, which a framework may have changed."""
+        one_of("on_error", self.on_error, "raise", "skip")
+        one_of("split_batches", self.split_batches, None, True, False)
+        for name, least in ("prefetch_factor", 1), ("sample_timeout", 1e-9):
+            if getattr(self, name) is not None:
+                number(name, getattr(self, name), least)
         for name in "timeout", "sample_timeout":
             if getattr(self, name) and not self.num_workers:
-                raise ValueError(
-                    f"{name} needs num_workers > 0: only another process can be given up on."
-                )
-        if self._is_stream and (
-            self.prefetch_bytes or self.sample_timeout or self.on_error == "skip"
-        ):
+                raise ValueError(f"{name} needs num_workers > 0: only a worker can be stopped.")
+        needs_indices = self.prefetch_bytes or self.sample_timeout or self.on_error == "skip"
+        if self._is_stream and needs_indices:
             raise ValueError(
                 "prefetch_bytes, sample_timeout and on_error need a dataset with indices. An "
                 "IterableDataset runs on torch's own iterator, so leave them out."
             )
+        return LoaderConfig.of(self)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return super().__iter__() if self._is_stream else self._epoch(with_indices=False)
 
     def with_indices(self) -> Iterator[tuple[Any, Any]]:
-        """Iterate one epoch of `(indices, batch)`, to tell which samples a batch holds."""
+        """Iterate one epoch, and tell which samples each batch holds.
+
+        Returns:
+            An iterator of `(indices, batch)`.
+
+        Example:
+            >>> next(UnorderedLoader(["a", "b", "c"], batch_size=2).with_indices())
+            ([0, 1], ['a', 'b'])
+        """
         if self._is_stream:
             raise TypeError(
-                "An IterableDataset has no indices. Have it yield an id with each sample."
+                "An IterableDataset has no indices. Have it yield an id with each item."
             )
         return self._epoch(with_indices=True)
 
     def _epoch(self, *, with_indices: bool) -> Iterator[Any]:
-        self._check_options()
-        epoch = Epoch(self, self._course, with_indices)
-        self._course.iterators.add(epoch)
-        return epoch
+        if self.pin_memory and self.pin_memory_device:
+            warnings.warn("pin_memory_device is deprecated, and ignored.", stacklevel=3)
+        return LoaderIterator(self._config(), self._state, self._runtime, with_indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the next pass's epoch, here and in the sampler and dataset if they have one."""
-        if not isinstance(epoch, numbers.Integral) or epoch < 0:
-            raise ValueError(f"epoch must be a whole number from 0 up, but is {epoch!r}.")
-        self._course.set_epoch(self, int(epoch))
+        """Set the next epoch's number, here and in the sampler and dataset if they have one.
+
+        Args:
+            epoch: From 0 up. With the seed, it decides the order and every random draw.
+
+        Example:
+            >>> loader = UnorderedLoader(range(99), batch_size=None, shuffle=True)
+            >>> first = list(loader)
+            >>> loader.set_epoch(0)
+            >>> list(loader) == first
+            True
+        """
+        self._state.set_epoch(self._config(), whole_number("epoch", epoch))
         if self._is_stream:
             self._iterator = None  # torch's persistent workers would keep the old epoch
 
     @property
     def skipped(self) -> list[Skipped]:
-        """The `(index, error)` of each sample that `on_error="skip"` has left out so far."""
-        return list(self._course.skipped.values())
+        """The samples that `on_error="skip"` has left out so far.
+
+        Returns:
+            An `(index, error)` for each, with the index that the sampler gave.
+
+        Example:
+            >>> UnorderedLoader(range(4), on_error="skip").skipped
+            []
+        """
+        return list(self._runtime.skipped.values())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return which batches of the epoch have been delivered, and the seed."""
-        return self._course.state(self).to_dict()
+        """Say which batches of the epoch have been delivered. Call it after the training step.
+
+        Returns:
+            Plain values and tensors, for `torch.save` and then `load_state_dict`.
+
+        Example:
+            >>> loader = UnorderedLoader(range(4))
+            >>> torch.save(loader.state_dict(), "loader.pt")
+        """
+        return self._state.save(self._config()).to_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass deliver exactly the batches that were left when `state` was saved."""
-        self._course.restore(self, State.from_dict(state))
+        """Make the next epoch deliver exactly the batches that were left.
+
+        Args:
+            state: What `state_dict` returned, in a loader that was built alike.
+
+        Example:
+            >>> loader, resumed = (UnorderedLoader(range(3), batch_size=None) for _ in range(2))
+            >>> next(iter(loader))
+            0
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [1, 2]
+        """
+        self._state.restore(self._config(), Checkpoint.from_dict(state))
         if self._is_stream:
-            warnings.warn(
-                "An IterableDataset cannot be resumed, so it starts from its beginning.",
-                stacklevel=2,
-            )
+            message = "An IterableDataset cannot be resumed, so it starts from its beginning."
+            warnings.warn(message, stacklevel=2)
 
     def close(self) -> None:
-        """End the workers and free their memory now. Iterating again starts new ones."""
-        self._course.close()
+        """End the workers and free their memory now. Iterating again starts new ones.
+
+        Example:
+            >>> loader = UnorderedLoader(range(4), num_workers=1, persistent_workers=True)
+            >>> len(list(loader))
+            4
+            >>> loader.close()
+        """
+        self._runtime.close()
         self._iterator = None
 
     def __copy__(self) -> UnorderedLoader[T_co]:
         """Return a loader at the same point, with workers of its own."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _course=copy.deepcopy(self._course), _iterator=None)
+        state, runtime = copy.deepcopy((self._state, self._runtime))
+        vars(twin).update(vars(self), _state=state, _runtime=runtime, _iterator=None)
         return twin
-
-
-def _check_replaceable(loader: Any) -> None:
-    """Refuse a loader whose class does more than to choose `DataLoader`'s arguments."""
-    if not isinstance(loader, DataLoader):
-        raise TypeError(
-            f"from_loader needs a DataLoader, but got {type(loader).__name__}. Pass the loader "
-            "before a framework wraps it."
-        )
-    for kind in type(loader).__mro__:
-        overridden = [name for name in ITERATION if name in vars(kind)]
-        if overridden and kind not in (DataLoader, UnorderedLoader):
-            raise TypeError(
-                f"{kind.__name__} has its own {overridden[0]}, which UnorderedLoader would not "
-                "run, so the batches could differ. Keep that loader, or pass the plain DataLoader "
-                "that it was made from."
-            )
-
-
-def _check_positive(name: str, value: Any, example: str) -> None:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if value is not None and not (is_number and 0 < value < math.inf):
-        raise ValueError(f"{name} must be {example}, or None, but is {value!r}.")

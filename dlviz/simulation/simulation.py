@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._common.checks import number, one_of, whole_number
-from ..loader.history import History
+from ..loader.stats import LoadStats
 from ..timeline.record import Timeline, tables_of
 from ..timeline.recorder import EpochLog, Recorder
 from ..timeline.tables import MAX_WORKERS, Settings
@@ -144,7 +144,7 @@ def with_work(epochs: list[Costs], step_seconds: Any, scales: Mapping[str, Any])
 
 def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = None) -> float:
     """Return the seconds that the epochs take."""
-    clock, history = Clock(settings.cores), History()
+    clock, stats = Clock(settings.cores), LoadStats()
     for costs in epochs:
         log = EpochLog(recorder, clock.now) if recorder else None
         if not settings.num_workers:
@@ -155,7 +155,7 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
             TorchReplay(costs, replace(settings, prefetch_factor=depth), clock, log).run()
         else:
             replay = UnorderedReplay(costs, settings, clock, log)
-            replay.history = history
+            replay.stats = stats
             replay.run()
     return clock.now
 

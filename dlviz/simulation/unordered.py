@@ -2,94 +2,77 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
 
-from ..loader import schedule
-from ..loader.history import History
-from ..loader.schedule import Schedule, Task
+import numpy as np
+
+from ..loader.scheduler import Scheduler, Task, TaskTable
+from ..loader.stats import LoadStats
 from .clock import Process
 from .replay import Replay
 
 
 class UnorderedReplay(Replay):
-    """Drives `Schedule` as `loader.run.Run` does, with heaps in place of the shared board."""
+    """Drives the loader's own `Scheduler` and `TaskTable`, as its dispatcher and workers do."""
 
-    history: History
+    stats: LoadStats
 
     def run(self) -> None:
         settings, costs = self.settings, self.costs
-        self.history.slow.update(costs.known_slow)
-        self._schedule = Schedule(
+        self.stats.slow.update(costs.known_slow)
+        self._scheduler = Scheduler(
             settings.num_workers,
-            schedule.window_size(settings.num_workers, settings.prefetch_factor),
+            settings.prefetch_factor,
             settings.prefetch_bytes or math.inf,
-            settings.in_order,
-            self.history,
-            divisible=bool(costs.count.max() == 1),
+            self.stats,
+            in_order=settings.in_order,
+            split=bool(costs.count.max() == 1 and settings.num_workers > 1),
         )
-        self._queues: tuple[list[Task], ...] = [], []  # ordinary and early
-        self._done: list[tuple[Task, int, Sequence[int], list[float]]] = []  # and not yet collected
+        rows = min(self._scheduler.max_tasks, len(costs.keys) + 1)
+        self._table = TaskTable(np.zeros(TaskTable.cells_for(rows)))
+        self._tasks: dict[int, Task] = {}  # by row, as is the next
+        self._results: dict[int, tuple[int, Sequence[int], list[float]]] = {}
+        self._in_parts: dict[int, set[int]] = {}  # positions, by batch
         self._idle: deque[Process] = deque()
-        self._in_parts: dict[int, set[int]] = {}
-        self._early = self._added = self._started = self._done_bytes = 0
-        self._left: float | None = None
-        self._top_up()
+        self._added = 0
+        self._step_began: float | None = None
+        self._submit_more()
         super().run()
 
-    def _top_up(self) -> None:
-        for calls in self.batches[self._added : self._added + self._schedule.wanted()]:
-            self._schedule.add(self._added, self.costs.keys[calls.start : calls.stop])
+    def _submit_more(self) -> None:
+        scheduler = self._scheduler
+        for calls in self.batches[self._added : self._added + scheduler.wanted()]:
+            scheduler.add(self._added, self.costs.keys[calls.start : calls.stop])
             self._added += 1
         if self._added == len(self.batches):
-            self._schedule.end()
-        for task in self._schedule.release():
-            heapq.heappush(self._queues[task.early], task)
-        self._allowance = self._schedule.allowance
-        self.clock.wake(self._idle, sum(map(len, self._queues)))
-
-    def _claim(self) -> Task | None:
-        """Choose a task by the same rules as `Board.claim`."""
-        allowance = self._allowance
-        if has_room := allowance.has_room(self._done_bytes, self._started):
-            choices = [queue[0] for queue in self._queues if queue]
-        else:
-            choices = [t for queue in self._queues for t in queue if t.batch == allowance.oldest]
-        if self._early >= allowance.most_early:
-            choices = [task for task in choices if not task.early] or choices
-        task = min(choices, default=None)
-        if task and has_room:
-            heapq.heappop(self._queues[task.early])
-        elif task:
-            self._queues[task.early].remove(task)
-            heapq.heapify(self._queues[task.early])
-        return task
+            scheduler.end()
+        tasks = scheduler.release()
+        self._tasks.update(zip(self._table.add(tasks, scheduler.limits), tasks, strict=True))
+        self.clock.wake(self._idle, len(self._table.startable()) if self._idle else 0)
 
     def work(self, worker: int) -> Process:
         while True:
-            while (task := self._claim()) is None:
+            while (row := self._table.claim(worker)) is None:
                 yield self._idle
-            self._started, self._early = self._started + 1, self._early + task.early
+            task = self._tasks[row]
             batch, in_parts = self.batches[task.batch], self._in_parts.setdefault(task.batch, set())
-            places = task.places or [p for p in range(len(batch)) if p not in in_parts]
-            in_parts.update(task.places)
-            calls = [batch[place] for place in places]
-            yield from self.load(worker, task.batch, calls, not task.places, task.early)
-            nbytes = round(self.costs.nbytes * (len(task.places) or self.size(task.batch)))
-            self._done.append((task, nbytes, places, [self._cpu[c] + self._wait[c] for c in calls]))
-            self._done_bytes, self._early = self._done_bytes + nbytes, self._early - task.early
+            positions = task.positions or [n for n in range(len(batch)) if n not in in_parts]
+            in_parts.update(task.positions)
+            calls = [batch[position] for position in positions]
+            yield from self.load(worker, task.batch, calls, not task.positions, task.early)
+            nbytes = round(self.costs.nbytes * (len(task.positions) or self.size(task.batch)))
+            self._results[row] = nbytes, positions, [self._cpu[c] + self._wait[c] for c in calls]
+            self._table.finish(row, nbytes)
             self.clock.wake(self.loop)
 
     def take(self) -> int | None:
-        if self._left is not None:
-            self.history.stepped(self.clock.now - self._left)
-        for report in self._done:
-            self._schedule.finished(*report)
-        self._started -= len(self._done)
-        self._done, self._done_bytes = [], 0
-        number = self._schedule.take()
-        self._left = None if number is None else self.clock.now + self.receiving(number)
-        self._top_up()
+        if self._step_began is not None:
+            self.stats.add_step(self.clock.now - self._step_began)
+        for row in self._table.collect():
+            self._scheduler.finish(self._tasks[row], *self._results.pop(row))
+        number = self._scheduler.take()
+        self._step_began = None if number is None else self.clock.now + self.receiving(number)
+        self._submit_more()
         return number

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._common import machine, nesting
 from .._common.checks import number, whole_number
-from ..loader.epoch import Epoch
+from ..loader.iterator import LoaderIterator
 from ..loader.loader import UnorderedLoader
 from ..timeline.record import Timeline
 from ..timeline.recorder import BatchLog, EpochLog, Recorder
@@ -129,9 +129,9 @@ class TracedLoader(DataLoader[Any]):
     def _epoch(self, *, with_indices: bool) -> Iterator[Any]:
         """`UnorderedLoader` makes its iterators here."""
 
-        def start() -> Epoch:
+        def start() -> LoaderIterator:
             epoch = super(TracedLoader, self)._epoch(with_indices=with_indices)  # type: ignore[misc]
-            epoch.observe = self._logs[-1].observe
+            epoch.observer = self._logs[-1]
             return epoch
 
         return _TimedEpoch(self, start) if with_indices else start()

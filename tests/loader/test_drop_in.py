@@ -240,7 +240,7 @@ def test_copies_and_pickles_are_independent():
 def test_pinning_happens_off_the_training_thread(monkeypatch):
     import threading
 
-    monkeypatch.setattr("dlviz.loader.pinning.is_wanted", lambda *_: True)
+    monkeypatch.setattr("dlviz.loader.delivery.can_pin", lambda *_: True)
     monkeypatch.setattr("torch.accelerator.current_device_index", lambda: 0)
     monkeypatch.setattr("torch.accelerator.set_device_index", lambda _: None)
     monkeypatch.setattr(

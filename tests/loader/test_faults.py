@@ -15,7 +15,9 @@ from torch.utils.data import DistributedSampler, Subset
 from dlviz import UnorderedLoader
 from tests.helpers import Items, draws, first_time, flat, lists, seeded
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Worker . was killed:RuntimeWarning", "ignore:Skipped index:RuntimeWarning"
+)
 
 
 class TwoArguments(Exception):

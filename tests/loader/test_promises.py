@@ -213,7 +213,7 @@ def test_known_slow_samples_start_early_through_a_subset_and_change_nothing():
     loader = trace(
         UnorderedLoader(dataset, **options, generator=seeded(), num_workers=2, prefetch_factor=1)
     )
-    loader._course.history.slow = {50: 1.0, 93: 1.0}  # as if they had been slow
+    loader._runtime.stats.slow = {50: 1.0, 93: 1.0}  # as if they had been slow
     assert lists(loader) == lists(UnorderedLoader(dataset, **options, generator=seeded()))
     frame = loader.timeline.to_frame()
     assert {150, 193} <= set(frame[frame.early]["index"])
@@ -229,7 +229,7 @@ def test_a_sample_that_cannot_travel_is_loaded_again_with_its_batch():
         collate_fn=lambda calls: [call() for call in calls],
         split_batches=True,
     )
-    loader._course.history.slow = {30: 1.0}
+    loader._runtime.stats.slow = {30: 1.0}
     assert sorted(index for batch in loader for index in batch) == list(range(40))
 
 

@@ -218,10 +218,10 @@ def test_an_error_in_a_split_batch_names_the_switch():
     ],
 )
 def test_a_view_costs_its_own_bytes(view):
-    from dlviz.loader import transport
+    from dlviz.loader.backends.process import serialization
 
     rows = torch.rand(2048, 2048)
     batch = [view(rows, index) for index in range(8)]
-    sent = transport.dumps(batch)
+    sent = serialization.dumps(batch)
     assert len(sent) < 250_000
-    assert snapshot(transport.loads(sent)) == snapshot(batch)
+    assert snapshot(serialization.loads(sent)) == snapshot(batch)

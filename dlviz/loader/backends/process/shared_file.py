@@ -1,4 +1,4 @@
-"""What differs between operating systems: shared files, locks and the machine's limits."""
+"""A file that processes share and lock. What differs between operating systems is here."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-from .._common.machine import GiB
+from ...._common.machine import GiB
 
 
 class SharedFile:
@@ -36,14 +36,22 @@ class SharedFile:
     def __reduce__(self) -> tuple[Any, ...]:
         if sys.platform == "win32":
             return _inherit, (self.file.name,)
-        return _inherit, (reduction.DupFd(self.file.fileno()),)
+        return _inherit, (reduction.DupFd(self.fileno()),)
+
+    def fileno(self) -> int:
+        return self.file.fileno()
+
+    def reopen(self, offset: int = 0) -> IO[bytes]:
+        """Return a buffered file at `offset`. Closing it leaves this one open."""
+        os.lseek(self.fileno(), offset, os.SEEK_SET)
+        return open(self.fileno(), "r+b", closefd=False)
 
     def map(self, size: int) -> mmap.mmap:
         """Map the first `size` bytes. They take no memory until they are used."""
         with self.locked():  # or two processes could each grow it, and the second shrink it
-            if os.fstat(self.file.fileno()).st_size < size:
+            if os.fstat(self.fileno()).st_size < size:
                 self.file.truncate(size)
-        return mmap.mmap(self.file.fileno(), size)
+        return mmap.mmap(self.fileno(), size)
 
     def map_reserved(self, size: int) -> mmap.mmap:
         if not self.reserve(0, size):
@@ -57,7 +65,7 @@ class SharedFile:
         """Claim the pages now: touching a page that the system lacks is a bus error."""
         try:
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.file.fileno(), start, end - start)
+                os.posix_fallocate(self.fileno(), start, end - start)
         except OSError:
             return False
         return True
@@ -66,10 +74,10 @@ class SharedFile:
     def locked(self) -> Iterator[None]:
         """Exclude other processes. The system releases this lock if its holder dies."""
         try:
-            _lock(self.file.fileno(), True)
+            _lock(self.fileno(), True)
             yield
         finally:
-            _lock(self.file.fileno(), False)
+            _lock(self.fileno(), False)
 
     def close(self) -> None:
         self.file.close()

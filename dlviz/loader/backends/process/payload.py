@@ -17,13 +17,13 @@ from typing import IO, Any
 
 import torch
 
-from .system import SharedFile
+from .shared_file import SharedFile
 
 _by_number: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-class Shipment:
+class WorkerPayload:
     """Carries one object to a new worker, through a file unless the worker is forked.
 
     The start-up pipe would block the parent until the child has imported torch, and forever if
@@ -36,7 +36,7 @@ class Shipment:
     def __reduce__(self) -> tuple[Any, ...]:
         # This runs during Process.start, the only time that locks and shared values pickle.
         self._file = SharedFile.create()
-        with open(self._file.file.fileno(), "wb", closefd=False) as file:
+        with self._file.reopen() as file:
             try:
                 _dump(self._contents, file)
             except Exception as error:
@@ -45,13 +45,12 @@ class Shipment:
                     f"worker_init_fn, but: {error}. Open files and connections on first use or in "
                     "worker_init_fn, or pass num_workers=0."
                 ) from error
-        return Shipment, (None, self._file)
+        return WorkerPayload, (None, self._file)
 
     def open(self) -> Any:
         if self._file is None:
             return self._contents
-        with open(self._file.file.fileno(), "rb", closefd=False) as file:
-            file.seek(0)
+        with self._file.reopen() as file:
             contents, by_value = pickle.load(file)
         self.close()
         _remember(by_value)
@@ -106,11 +105,11 @@ def _remember(by_value: dict[int, Any]) -> None:
     _numbers.update({obj: number for number, obj in by_value.items()})
 
 
-def reduce_if_shipped(obj: Any) -> Any:
+def reduce_if_sent_by_value(obj: Any) -> Any:
     if isinstance(obj, (type, types.FunctionType)) and obj in _numbers:
-        return _shipped, (_numbers[obj],)
+        return _sent_by_value, (_numbers[obj],)
     return NotImplemented
 
 
-def _shipped(number: int) -> Any:
+def _sent_by_value(number: int) -> Any:
     return _by_number[number]

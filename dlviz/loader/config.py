@@ -1,0 +1,54 @@
+"""A loader's settings, as everything below `UnorderedLoader` receives them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from .._common import datasets, nesting
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderConfig:
+    """The arguments of one loader, with their defaults resolved."""
+
+    dataset: Any
+    sampler: Any  # yields batches of keys if `batched`, and otherwise single keys
+    batched: bool
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    num_workers: int
+    multiprocessing_context: Any
+    persistent_workers: bool
+    pin_memory: bool
+    in_order: bool
+    prefetch_factor: int | None
+    prefetch_bytes: int | None
+    timeout: float  # infinite if there is none, as is the next
+    sample_timeout: float
+    skip_errors: bool
+    whole_batches: bool  # whether the dataset loads a batch in one call to `__getitems__`
+    split_batches: bool
+
+    @classmethod
+    def of(cls, loader: Any) -> LoaderConfig:
+        batched = loader.batch_sampler is not None
+        whole_batches = batched and datasets.loads_whole_batches(loader.dataset)
+        split = loader.split_batches
+        split = loader.collate_fn is default_collate if split is None else split
+        resolved = {
+            "sampler": nesting.sampler_of(loader),
+            "batched": batched,
+            "timeout": loader.timeout or math.inf,
+            "sample_timeout": loader.sample_timeout or math.inf,
+            "skip_errors": loader.on_error == "skip",
+            "whole_batches": whole_batches,
+            "split_batches": bool(split) and not whole_batches and loader.num_workers > 1,
+        }
+        as_given = cls.__dataclass_fields__.keys() - resolved.keys()
+        return cls(**resolved, **{name: getattr(loader, name) for name in as_given})

@@ -1,0 +1,153 @@
+"""One epoch as the training loop sees it, and what to do about samples that failed."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from typing import Any
+
+import torch
+
+from .._common.keys import plain_key
+from ..events import Delivered, Observer
+from .config import LoaderConfig
+from .dispatcher import Dispatcher, PendingBatch
+from .fetch import WHOLE
+from .runtime import LoaderRuntime, Skipped
+from .state import EpochContext, LoaderState
+
+MAX_FAILURES_IN_A_ROW = 1000  # skipped samples, before the dataset counts as broken
+SPLIT_ADVICE = (
+    " This batch was split: its samples were loaded by several workers. If they must be loaded "
+    "together, as when the dataset counts its calls, pass split_batches=False."
+)
+
+
+class LoaderIterator:
+    """Starts its epoch at the first `next`, since frameworks call `set_epoch` after `iter`.
+
+    Any exception stops the workers, because its traceback may keep this object alive for long. As
+    with `DataLoader`, a further `next` carries on with the batches that remain.
+    """
+
+    def __init__(
+        self, config: LoaderConfig, state: LoaderState, runtime: LoaderRuntime, with_indices: bool
+    ) -> None:
+        self._config, self._state, self._runtime = config, state, runtime
+        self._with_indices, self._closed = with_indices, False
+        self.observer: Observer | None = None  # tracing sets it before the first `next`
+        self._epoch: EpochContext | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._failures_in_a_row, self._any_loaded = 0, False
+        self._last_error: BaseException | None = None
+        runtime.iterators.add(self)
+
+    def __iter__(self) -> LoaderIterator:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._config.sampler)
+
+    def __next__(self) -> Any:
+        with torch.profiler.record_function("enumerate(DataLoader)#UnorderedLoader.__next__"):
+            if self._epoch and self._epoch.source.is_settled:
+                raise StopIteration
+            if self._closed:
+                raise RuntimeError(
+                    "The loader was closed during this epoch. Iterate it again to start a new one."
+                )
+            self._epoch = self._epoch or self._state.begin_epoch(self._config)
+            try:
+                return self._next(self._epoch)
+            except BaseException:
+                self._stop_workers(healthy=True)
+                raise
+
+    def _next(self, epoch: EpochContext) -> Any:
+        while pending := self._next_batch(epoch):
+            if (keys := self._settle(pending, epoch)) is None:
+                continue
+            if self.observer:
+                self.observer.observe(Delivered(pending.batch.number))
+            if not self._with_indices:
+                return pending.value
+            return keys if self._config.batched else keys[0], pending.value
+        if epoch.source.error:
+            raise epoch.source.error
+        self._state.end_epoch(epoch)
+        if self._last_error and not self._any_loaded and not epoch.is_resumed:
+            raise self._broken_dataset() from self._last_error
+        raise StopIteration
+
+    def _next_batch(self, epoch: EpochContext) -> PendingBatch | None:
+        if epoch.source.is_settled:
+            return None
+        try:
+            if self._dispatcher is None:
+                epoch.source.rewind()
+                config, runtime = self._config, self._runtime
+                backend = runtime.acquire(config, epoch.seeds.offset >> 1)
+                self._dispatcher = Dispatcher(config, epoch, backend, runtime.stats, self.observer)
+            return self._dispatcher.next_batch()
+        except BaseException:
+            self._stop_workers(healthy=False)
+            raise
+
+    def _settle(self, pending: PendingBatch, epoch: EpochContext) -> list[Any] | None:
+        """Count a batch as done. Return its keys, or None if all were skipped, or raise."""
+        failures, keys = pending.failures, pending.batch.keys
+        keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
+        fatal = WHOLE in failures or bool(failures and not self._config.skip_errors)
+        epoch.source.settle(pending.batch.number, delivered=not fatal)
+        if epoch.source.is_settled:  # now, since a loop may never ask beyond the last batch
+            self._stop_workers(healthy=True)
+            if not fatal:
+                self._state.end_epoch(epoch)
+        if fatal:
+            what = pending.describe(self._config.dataset, min(failures))
+            raise failures[min(failures)].explain(what, SPLIT_ADVICE if pending.is_split else "")
+        if failures and not (keys := self._skip(pending, keys, epoch)):
+            return None
+        self._failures_in_a_row, self._any_loaded = 0, True
+        return keys
+
+    def _skip(self, pending: PendingBatch, keys: list[Any], epoch: EpochContext) -> list[Any]:
+        """Report a batch's failed samples, and return the keys of the others."""
+        failures, dataset = pending.failures, self._config.dataset
+        for position in sorted(failures):
+            what, key = pending.describe(dataset, position), plain_key(keys[position])
+            error = self._last_error = failures[position].explain(what)
+            traceback.clear_frames(error.__traceback__)
+            self._runtime.skipped[key] = Skipped(key, error)
+            message = f"Skipped {what}: {type(error).__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        if len(failures) == len(keys):
+            self._failures_in_a_row += len(keys)
+            if epoch.world_size > 1:
+                raise RuntimeError(
+                    f"The whole batch of {pending.describe(dataset, WHOLE)} failed. Leaving it out "
+                    "would put this rank out of step with the others. Fix or remove these samples."
+                ) from self._last_error
+            if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+                raise self._broken_dataset() from self._last_error
+        return [key for position, key in enumerate(keys) if position not in failures]
+
+    def _broken_dataset(self) -> RuntimeError:
+        return RuntimeError(
+            f"All of the last {self._failures_in_a_row} samples failed, so the dataset itself "
+            f"seems broken. The last error was {self._last_error!r}; loader.skipped has the others."
+        )
+
+    def _stop_workers(self, *, healthy: bool) -> None:
+        """End the workers, or keep them for the next epoch if they are persistent and `healthy`."""
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher:
+            dispatcher.delivery.close()
+            self._runtime.release(self._config, dispatcher.backend, healthy=healthy)
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop_workers(healthy=False)
+
+    def __del__(self) -> None:
+        self._stop_workers(healthy=True)
