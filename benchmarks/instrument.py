@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import dlviz
 from dlviz.bench import photos
-from dlviz.loader.scheduler import Schedule
+from dlviz.loader.scheduler import Scheduler
 from dlviz.simulation import simulation
 from dlviz.viz.figures import png
 
@@ -56,7 +56,7 @@ def tail(count: int) -> list[float]:
 
 def scheduler() -> None:
     epochs, settings = simulation.starting_point(tail(400_000), "dlviz")
-    finished, tasks = Schedule.finished, itertools.count()
+    finished, tasks = Scheduler.finish, itertools.count()
 
     def counted(*args: Any) -> None:
         next(tasks)
@@ -67,7 +67,7 @@ def scheduler() -> None:
             epochs * 2, settings, loader="dlviz", num_workers=workers, batch_size=32
         )
         start, before = time.perf_counter(), next(tasks)
-        with mock.patch.object(Schedule, "finished", counted):
+        with mock.patch.object(Scheduler, "finish", counted):
             simulation.run(*changed)
         each = (time.perf_counter() - start) / (next(tasks) - before)
         print(f"scheduler and simulator, {workers} workers: {each * 1e6:.0f} µs a task")

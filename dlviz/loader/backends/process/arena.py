@@ -103,7 +103,7 @@ class SharedArena:
 
     def is_crowded(self) -> bool:
         """Say whether the rows that are left must be kept for messages."""
-        return np.count_nonzero(self.owners) > self.rows // 2
+        return int(np.count_nonzero(self.owners)) > self.rows // 2
 
     def view(self, region: Region) -> np.ndarray:
         memory = self._map_up_to(region.start + region.size)

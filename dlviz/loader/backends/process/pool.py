@@ -205,5 +205,6 @@ def _close(workers: dict[int, WorkerHandle], queue: SharedTaskQueue, *others: An
         if not queue.status[0, STOP]:
             _stop(workers, queue)
     finally:
-        for resource in [*workers.values(), queue, *others]:
+        resources: list[Any] = [*workers.values(), queue, *others]
+        for resource in resources:
             resource.close()

@@ -113,9 +113,12 @@ class JobRunner:
         self._packer.begin(task_id)
         result = self._fetcher.fetch(job, samples)
         value, result.value = result.value, None
-        with contextlib.suppress(Exception if job.positions else ()):
+        try:
             result.value = self._packer.pack(value)
             result.nbytes = result.value.nbytes
+        except Exception:
+            if not job.positions:
+                raise
         return result
 
 
