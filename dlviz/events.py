@@ -81,6 +81,7 @@ def stage(name: str, /, **notes: Any) -> Iterator[None]:
         A context manager.
 
     Example:
+        >>> from dlviz import stage
         >>> class Photos:
         ...     def __getitem__(self, index):
         ...         with stage("decode", path=f"{index}.jpg"):

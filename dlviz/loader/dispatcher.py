@@ -23,7 +23,7 @@ from .scheduler import Scheduler, Task
 from .state import EpochContext
 from .stats import LoadStats
 
-MAX_RETRIES = 3  # deaths of a worker on one sample, before that sample counts as failed
+MAX_ATTEMPTS = 3  # deaths of a worker on one sample, before that sample counts as failed
 
 
 @dataclass
@@ -31,7 +31,8 @@ class PendingBatch:
     """A batch between the sampler and the training loop."""
 
     batch: Batch
-    value: Any = None  # the backend's form of it; and from `next_batch`, the user's
+    value: Any = None  # in the backend's form
+    data: Any = None  # as the user gets it
     wait_for_delivery: Callable[[], Any] | None = None
     parts: list[Any] = field(default_factory=list)  # values of its finished parts
     is_split: bool = False
@@ -87,7 +88,7 @@ class Dispatcher:
             self._wait(clock)
         pending = self._pending.pop(number)
         try:
-            pending.value = (
+            pending.data = (
                 pending.wait_for_delivery or self.backend.receive(number, pending.value)
             )()
         except Exception as error:
@@ -117,7 +118,7 @@ class Dispatcher:
                 positions=task.positions,
                 parts=() if task.positions else pending.parts,
                 failed=tuple(pending.failures),
-                one_by_one=pending.deaths[WHOLE] >= MAX_RETRIES,
+                one_by_one=pending.deaths[WHOLE] >= MAX_ATTEMPTS,
             )
             jobs.append((task, job))
         self.backend.submit(jobs, self._scheduler.limits)
@@ -176,19 +177,21 @@ class Dispatcher:
     def _worker_lost(self, event: WorkerLost) -> None:
         worker, task, position, cause, stack = event
         if task is None:
-            if cause:
+            if not event.timed_out:
                 _warn(f"Worker {worker} {cause}, and is replaced.")
             return
         pending, config = self._pending[task.batch], self._config
         what = pending.describe(config.dataset, position)
-        pending.deaths[position] += 1 if cause else MAX_RETRIES
+        pending.deaths[position] += MAX_ATTEMPTS if event.timed_out else 1
         # A call to `__getitems__` gets a second round, in which its keys are tried one by one.
         rounds = 2 if position == WHOLE and config.whole_batches else 1
-        if pending.deaths[position] < rounds * MAX_RETRIES:
-            if cause:
+        if pending.deaths[position] < rounds * MAX_ATTEMPTS:
+            if not event.timed_out:
                 _warn(f"Worker {worker} {cause} while on {what}. A new one loads the batch again.")
-        elif cause:
-            message = f"Loading {what} killed its worker {MAX_RETRIES} times. The last one {cause}."
+        elif not event.timed_out:
+            message = (
+                f"Loading {what} killed its worker {MAX_ATTEMPTS} times. The last one {cause}."
+            )
             pending.failures[position] = Failure(RuntimeError(message))
         else:
             message = f"Loading {what} took longer than sample_timeout={config.sample_timeout:g}"

@@ -47,6 +47,10 @@ class Seeds(NamedTuple):
         start, step = self.offset + 2 * batch.first * self.stride, 2 * self.stride
         return range(start, start + len(batch.keys) * step, step)
 
+    def for_workers(self) -> int:
+        """Return the first worker's seed. It is halved, so that the next ones fit an int64 too."""
+        return self.offset >> 1
+
     def for_batch(self, batch: Batch) -> int:
         return self.offset + (2 * batch.number + 1) * self.stride
 

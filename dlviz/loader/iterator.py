@@ -50,7 +50,7 @@ class LoaderIterator:
 
     def __next__(self) -> Any:
         with torch.profiler.record_function("enumerate(DataLoader)#UnorderedLoader.__next__"):
-            if self._epoch and self._epoch.source.is_settled:
+            if self._epoch and self._epoch.source.is_done:
                 raise StopIteration
             if self._closed:
                 raise RuntimeError(
@@ -60,53 +60,58 @@ class LoaderIterator:
             try:
                 return self._next(self._epoch)
             except BaseException:
-                self._stop_workers(healthy=True)
+                self._stop_workers(reusable=True)
                 raise
 
     def _next(self, epoch: EpochContext) -> Any:
         while pending := self._next_batch(epoch):
-            if (keys := self._settle(pending, epoch)) is None:
+            if (keys := self._accept(pending, epoch)) is None:
                 continue
             if self.observer:
                 self.observer.observe(Delivered(pending.batch.number))
             if not self._with_indices:
-                return pending.value
-            return keys if self._config.batched else keys[0], pending.value
-        if epoch.source.error:
-            raise epoch.source.error
+                return pending.data
+            return keys if self._config.batched else keys[0], pending.data
+        if error := epoch.source.error:
+            epoch.source.error = None
+            raise error
         self._state.end_epoch(epoch)
         if self._last_error and not self._any_loaded and not epoch.is_resumed:
             raise self._broken_dataset() from self._last_error
         raise StopIteration
 
     def _next_batch(self, epoch: EpochContext) -> PendingBatch | None:
-        if epoch.source.is_settled:
+        if epoch.source.is_done:
             return None
         try:
             if self._dispatcher is None:
                 epoch.source.rewind()
                 config, runtime = self._config, self._runtime
-                backend = runtime.acquire(config, epoch.seeds.offset >> 1)
+                backend = runtime.acquire(config, epoch.seeds.for_workers())
                 self._dispatcher = Dispatcher(config, epoch, backend, runtime.stats, self.observer)
             return self._dispatcher.next_batch()
-        except BaseException:
-            self._stop_workers(healthy=False)
+        except BaseException:  # the workers' state is unknown, so even persistent ones end
+            self._stop_workers(reusable=False)
             raise
 
-    def _settle(self, pending: PendingBatch, epoch: EpochContext) -> list[Any] | None:
+    def _accept(self, pending: PendingBatch, epoch: EpochContext) -> list[Any] | None:
         """Count a batch as done. Return its keys, or None if all were skipped, or raise."""
         failures, keys = pending.failures, pending.batch.keys
         keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         fatal = WHOLE in failures or bool(failures and not self._config.skip_errors)
-        epoch.source.settle(pending.batch.number, delivered=not fatal)
-        if epoch.source.is_settled:  # now, since a loop may never ask beyond the last batch
-            self._stop_workers(healthy=True)
-            if not fatal:
-                self._state.end_epoch(epoch)
-        if fatal:
-            what = pending.describe(self._config.dataset, min(failures))
-            raise failures[min(failures)].explain(what, SPLIT_ADVICE if pending.is_split else "")
-        if failures and not (keys := self._skip(pending, keys, epoch)):
+        try:
+            if fatal:
+                what = pending.describe(self._config.dataset, min(failures))
+                raise failures[min(failures)].explain(what, SPLIT_ADVICE * pending.is_split)
+            keys = self._skip(pending, keys, epoch) if failures else keys
+        except BaseException:
+            epoch.source.mark_done(pending.batch.number, delivered=False)
+            raise
+        epoch.source.mark_done(pending.batch.number, delivered=True)
+        if epoch.source.is_done:  # now, since a loop may never ask beyond the last batch
+            self._stop_workers(reusable=True)
+            self._state.end_epoch(epoch)
+        if failures and not keys:
             return None
         self._failures_in_a_row, self._any_loaded = 0, True
         return keys
@@ -138,16 +143,16 @@ class LoaderIterator:
             f"seems broken. The last error was {self._last_error!r}; loader.skipped has the others."
         )
 
-    def _stop_workers(self, *, healthy: bool) -> None:
-        """End the workers, or keep them for the next epoch if they are persistent and `healthy`."""
+    def _stop_workers(self, *, reusable: bool) -> None:
+        """End the workers, unless they are persistent and `reusable`."""
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher:
             dispatcher.delivery.close()
-            self._runtime.release(self._config, dispatcher.backend, healthy=healthy)
+            self._runtime.release(self._config, dispatcher.backend, reusable=reusable)
 
     def close(self) -> None:
         self._closed = True
-        self._stop_workers(healthy=False)
+        self._stop_workers(reusable=False)
 
     def __del__(self) -> None:
-        self._stop_workers(healthy=True)
+        self._stop_workers(reusable=True)

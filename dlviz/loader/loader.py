@@ -42,6 +42,7 @@ class UnorderedLoader(DataLoader[T_co]):
             may only under `default_collate`, since another `collate_fn` could tell the difference.
 
     Example:
+        >>> from dlviz import UnorderedLoader
         >>> loader = UnorderedLoader(range(6), batch_size=2, num_workers=2)
         >>> sorted(batch.tolist() for batch in loader)
         [[0, 1], [2, 3], [4, 5]]
@@ -118,6 +119,7 @@ class UnorderedLoader(DataLoader[T_co]):
             `in_order`, which is True by default in a `DataLoader`.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> from torch.utils.data import DataLoader
             >>> theirs = DataLoader(range(4), batch_size=2, collate_fn=sum)
             >>> list(UnorderedLoader.from_loader(theirs, num_workers=2))
@@ -153,6 +155,7 @@ class UnorderedLoader(DataLoader[T_co]):
             An iterator of `(indices, batch)`.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> next(UnorderedLoader(["a", "b", "c"], batch_size=2).with_indices())
             ([0, 1], ['a', 'b'])
         """
@@ -174,6 +177,7 @@ class UnorderedLoader(DataLoader[T_co]):
             epoch: From 0 up. With the seed, it decides the order and every random draw.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> loader = UnorderedLoader(range(99), batch_size=None, shuffle=True)
             >>> first = list(loader)
             >>> loader.set_epoch(0)
@@ -192,6 +196,7 @@ class UnorderedLoader(DataLoader[T_co]):
             An `(index, error)` for each, with the index that the sampler gave.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> UnorderedLoader(range(4), on_error="skip").skipped
             []
         """
@@ -204,6 +209,8 @@ class UnorderedLoader(DataLoader[T_co]):
             Plain values and tensors, for `torch.save` and then `load_state_dict`.
 
         Example:
+            >>> from dlviz import UnorderedLoader
+            >>> import torch
             >>> loader = UnorderedLoader(range(4))
             >>> torch.save(loader.state_dict(), "loader.pt")
         """
@@ -216,6 +223,7 @@ class UnorderedLoader(DataLoader[T_co]):
             state: What `state_dict` returned, in a loader that was built alike.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> loader, resumed = (UnorderedLoader(range(3), batch_size=None) for _ in range(2))
             >>> next(iter(loader))
             0
@@ -232,6 +240,7 @@ class UnorderedLoader(DataLoader[T_co]):
         """End the workers and free their memory now. Iterating again starts new ones.
 
         Example:
+            >>> from dlviz import UnorderedLoader
             >>> loader = UnorderedLoader(range(4), num_workers=1, persistent_workers=True)
             >>> len(list(loader))
             4

@@ -44,8 +44,8 @@ class LoaderRuntime:
         self._idle.clear()
         return backend if backend and backend.reset() else ProcessPool(config, seed, self._warned)
 
-    def release(self, config: LoaderConfig, backend: Backend, *, healthy: bool) -> None:
-        if healthy and config.persistent_workers and not self._idle and backend.reset():
+    def release(self, config: LoaderConfig, backend: Backend, *, reusable: bool) -> None:
+        if reusable and config.persistent_workers and not self._idle and backend.reset():
             self._idle[_settings(config)] = backend
         else:
             backend.close()

@@ -20,7 +20,6 @@ workers finish together.
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -35,7 +34,7 @@ BATCHES_PER_WORKER = 64  # the default window: enough to work on behind a sample
 LAST_PER_WORKER = 2  # batches that are split at the end of an epoch
 MAX_PARTS = 8  # of each of those
 MIN_PART_SECONDS = 0.004  # a part must be worth the messages that it costs
-MIN_SPLIT_SECONDS = 0.001  # and a sample the two extra copies
+MIN_SPLIT_SECONDS = 0.001  # splitting faster samples costs more, in copies, than it saves
 EARLY_SPACING = 0.7  # of the mean gap between slow samples; tuned in the simulator
 
 
@@ -137,11 +136,13 @@ class TaskTable:
 
 @dataclass
 class _Batch:
+    """A batch that has been added and not yet taken."""
+
     keys: Sequence[Any]
     in_parts: set[int] = field(default_factory=set)  # positions
     unfinished_parts: int = 0
     nbytes: int = 0
-    share: float = 0.0  # of its samples, that finished parts hold
+    share: float = 0.0  # the fraction of its samples in finished parts
     admitted: bool = False
 
 
@@ -166,24 +167,24 @@ class Scheduler:
         self._new: list[int] = []  # not yet searched for slow samples
         self._unadmitted: deque[int] = deque()
         self._ready: OrderedDict[int, None] = OrderedDict()
-        self._due: list[Task] = []  # a heap
+        self._due: list[Task] = []  # waiting for a row of the table
         self._early: deque[Task] = deque()  # by priority, and not yet due
-        self._ordinary_workers = self._released = self._held_bytes = self._added = 0
+        self._ordinary_workers = self._unfinished_tasks = self._held_bytes = self._added = 0
         self._slow_seconds = self._early_priority = self._held_shares = 0.0
         self._ended = self._has_split_first = False
         # Until one batch's size is known, each worker gets just one.
-        self._open_window = self.window if stats.mean_seconds else max(workers, 1)
+        self._current_window = self.window if stats.mean_seconds else max(workers, 1)
 
     def wanted(self) -> int:
         """Return how many more batches to `add`. Looking past the window costs only indices."""
         if self._ended:
             return 0
-        count = self._open_window - len(self._batches)
+        count = self._current_window - len(self._batches)
         if self.split and self._stats.slow:
             count += self._workers * BATCHES_PER_WORKER
         elif self._is_worth_splitting():
             count += self._workers * LAST_PER_WORKER
-        return count if count > self._open_window // 16 else 0  # each read has a fixed cost
+        return count if count > self._current_window // 16 else 0  # each read has a fixed cost
 
     def add(self, number: int, keys: Sequence[Any]) -> None:
         """The sampler gave a batch. Numbers rise, with gaps after a resume."""
@@ -204,7 +205,7 @@ class Scheduler:
         whole = len(positions) == len(batch.keys)
         keys = batch.keys if whole else [batch.keys[position] for position in positions]
         self._stats.add_loads(keys, seconds, early=task.early)
-        self._released, self._open_window = self._released - 1, self.window
+        self._unfinished_tasks, self._current_window = self._unfinished_tasks - 1, self.window
         if task.positions:
             self._hold(
                 batch, batch.nbytes + nbytes, batch.share + len(task.positions) / len(batch.keys)
@@ -242,14 +243,20 @@ class Scheduler:
     def release(self) -> list[Task]:
         """Return the tasks that may now be queued."""
         self._plan_early_starts()
-        while self._unadmitted and len(self._batches) - len(self._unadmitted) < self._open_window:
+        while (
+            self._unadmitted and len(self._batches) - len(self._unadmitted) < self._current_window
+        ):
             self._admit(self._unadmitted.popleft())
         window_end = self._unadmitted[0] if self._unadmitted else math.inf
         while self._early and self._early[0].priority < window_end:
-            heapq.heappush(self._due, self._early.popleft())
-        count = min(len(self._due), self.max_tasks - self._released)
-        self._released += count
-        return [heapq.heappop(self._due) for _ in range(count)]
+            self._due.append(self._early.popleft())
+        # The oldest batch goes first, and the table's last row is kept for it.
+        oldest, room = next(iter(self._batches), -1), self.max_tasks - self._unfinished_tasks
+        self._due.sort(key=lambda task: (task.batch != oldest, task.priority))
+        tasks = [t for n, t in enumerate(self._due[:room]) if n < room - 1 or t.batch == oldest]
+        del self._due[: len(tasks)]
+        self._unfinished_tasks += len(tasks)
+        return tasks
 
     def _admit(self, number: int) -> None:
         batch = self._batches[number]
@@ -262,7 +269,7 @@ class Scheduler:
             worth = int(len(rest) * self._stats.mean_seconds / MIN_PART_SECONDS)
             count = min(len(rest), MAX_PARTS, worth)
             for part in np.array_split(rest, count) if count > 1 else ():
-                heapq.heappush(self._due, self._part(Task(number, number, tuple(part.tolist()))))
+                self._due.append(self._part(Task(number, number, tuple(part.tolist()))))
         self._queue_final_task(number)
 
     def _is_worth_splitting(self) -> bool:
@@ -277,7 +284,7 @@ class Scheduler:
     def _queue_final_task(self, number: int) -> None:
         batch = self._batches[number]
         if batch.admitted and not batch.unfinished_parts:
-            heapq.heappush(self._due, Task(number, number))
+            self._due.append(Task(number, number))
 
     def _plan_early_starts(self) -> None:
         """Give each known slow sample a priority that lets it finish before its batch is due."""
@@ -299,6 +306,6 @@ class Scheduler:
             priority = min(max(number - lead, self._early_priority + gap), number - 0.5)
             self._early_priority = max(self._early_priority, priority)
             self._early.append(self._part(Task(self._early_priority, number, (position,), True)))
-            # If the training step is the bottleneck, enough workers to feed it put others first.
+            # If the training step is the bottleneck, reserve workers for ordinary tasks.
             enough = min(max(round(ordinary / pace), 1), workers - 1)
             self._ordinary_workers = enough if stats.step_seconds > loading / 2 else 0

@@ -35,7 +35,7 @@ ANOTHER_ORDER = (
 class BatchSource:
     """Numbers the sampler's batches, and leaves out those that `progress` has as delivered.
 
-    A batch is first *read*, and later *settled*: delivered, or failed. The sampler's order depends
+    A batch is first *read*, and later *done*: delivered, or failed. The sampler's order depends
     only on `seed`, and reading ahead changes no draw in the training process.
     """
 
@@ -46,27 +46,27 @@ class BatchSource:
         self._globals = PrivateGlobals(seed) if seeded is None else contextlib.nullcontext()
         sampler = config.sampler if seeded is None else seeded
         self._batches: Iterator[Batch] | None = self._undelivered(sampler, verify)
-        self._unread: deque[Batch] = deque()
-        self._unsettled: dict[int, Batch] = {}
+        self._lookahead: deque[Batch] = deque()
+        self._in_flight: dict[int, Batch] = {}
         self._checksums: dict[int, int] = {}
         self.error: Exception | None = None  # the sampler's, to raise after the batches before it
 
     @property
     def is_exhausted(self) -> bool:
         """Whether `read` has nothing more to give."""
-        return self._batches is None and not self._unread
+        return self._batches is None and not self._lookahead
 
     @property
-    def is_settled(self) -> bool:
-        return self.is_exhausted and not self._unsettled and self.error is None
+    def is_done(self) -> bool:
+        return self.is_exhausted and not self._in_flight and self.error is None
 
     def read(self, count: int) -> list[Batch]:
         """Return up to `count` batches, and look one further so as to know the last one."""
-        if count and self._batches is not None and len(self._unread) <= count:
+        if count and self._batches is not None and len(self._lookahead) <= count:
             with self._globals:
                 try:
-                    while len(self._unread) <= count:
-                        self._unread.append(next(self._batches))
+                    while len(self._lookahead) <= count:
+                        self._lookahead.append(next(self._batches))
                 except StopIteration:
                     self._batches = None
                 except Exception as error:
@@ -75,20 +75,20 @@ class BatchSource:
                     self._batches = None
                     self.error = RuntimeError("The sampler was interrupted. Start the epoch again.")
                     raise
-        batches = [self._unread.popleft() for _ in range(min(count, len(self._unread)))]
-        self._unsettled.update((batch.number, batch) for batch in batches)
+        batches = [self._lookahead.popleft() for _ in range(min(count, len(self._lookahead)))]
+        self._in_flight.update((batch.number, batch) for batch in batches)
         return batches
 
-    def settle(self, number: int, *, delivered: bool) -> None:
-        del self._unsettled[number]
+    def mark_done(self, number: int, *, delivered: bool) -> None:
+        del self._in_flight[number]
         checksum = self._checksums.pop(number)
         if delivered:
             self._progress.deliver(number, checksum)
 
     def rewind(self) -> None:
-        """Make the batches that were read but not settled the next to be read."""
-        self._unread.extendleft(reversed(self._unsettled.values()))
-        self._unsettled = {}
+        """Make the batches that were read but not done the next to be read."""
+        self._lookahead.extendleft(reversed(self._in_flight.values()))
+        self._in_flight = {}
 
     def _undelivered(self, sampler: Any, verify: bool) -> Iterator[Batch]:
         reached, missing = self._progress.reached, set(self._progress.missing)

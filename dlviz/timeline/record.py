@@ -35,6 +35,9 @@ class Timeline:
     Get one from `trace`, `profile`, `simulate` or `Timeline.load`. Print it for a summary, or pass
     it to `diagnose`, `gantt` or `animate`.
 
+    Args:
+        tables: The recorded data, which those functions supply.
+
     Example:
         >>> from dlviz import simulate
         >>> timeline = simulate([1, 3], num_workers=2)

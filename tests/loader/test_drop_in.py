@@ -123,6 +123,7 @@ ODD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_odd_batches_arrive_as_they_were(start_method):
     dataset = Items(2, lambda _: ODD)
     (batch,) = UnorderedLoader(

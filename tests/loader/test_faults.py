@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -218,6 +219,7 @@ def test_a_stuck_sample_can_be_skipped():
     assert type(loader.skipped[0].error) is TimeoutError
 
 
+@pytest.mark.slow
 def test_timeout_bounds_the_wait_for_a_batch():
     loader = UnorderedLoader(failing(stuck_in_c), num_workers=1, timeout=0.5)
     assert "timed out after 0.5 seconds" in report(loader, RuntimeError)[1]
@@ -237,3 +239,20 @@ def test_an_emptied_batch_is_left_out_but_not_with_several_ranks():
 def test_a_dataset_that_fails_throughout_is_an_error(length):
     loader = UnorderedLoader(Items(length, lambda _: 1 / 0), 50, on_error="skip")
     assert "seems broken" in report(loader, RuntimeError)[1]
+
+
+def test_a_batch_whose_warning_is_an_error_is_left_for_a_resume():
+    loader = UnorderedLoader(failing(raising(KeyError), 1, 4), 2, on_error="skip")
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+        warnings.simplefilter("error")
+        list(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert flat(loader) == [0, 2, 3]
+
+
+def test_a_samplers_error_is_raised_once_and_in_its_turn():
+    batches = iter(UnorderedLoader(Items(9), sampler=(1 // n for n in (1, 0)), num_workers=1))
+    assert next(batches).item() == 1
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == []

@@ -163,6 +163,7 @@ def slow(make):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(CASES, LOOPS, st.booleans())
 @example((("tuple", [*STACKABLE]), "default"), ["keep", "peek", "edit"], True)

@@ -164,3 +164,12 @@ def test_without_room_only_the_oldest_batch_starts():
     tasks = [Task(1, 8, (0,), True), Task(3, 3), Task(4, 4)]
     assert claims(tasks, Limits(0, 0, 3, 9)) == [1]
     assert claims(tasks, Limits(0, 1, 3, 9)) == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_early_tasks_never_crowd_out_the_oldest_batch(seed):
+    stats, slow = stats_of([0.005] * 9), set(range(8, 400))
+    stats.slow = dict.fromkeys(slow, 1000.0)
+    scheduler = Scheduler(2, 1, 1, stats, in_order=True, split=True)
+    scheduler.max_tasks = 3
+    assert list(drive(scheduler, 2, 1, range(100), random.Random(seed), slow, 999)) == [*range(100)]

@@ -35,9 +35,9 @@ def queue():
 def test_messages_go_to_a_worker_and_come_back_in_the_order_finished(queue):
     first, second = queue.put([Task(0, 0), Task(1, 1)], ["a", "b"], ROOM)
     assert [queue.claim(0), queue.claim(1)] == [(first, "a"), (second, "b")]
-    assert queue.collect(or_sleep=True) == []
+    assert queue.collect(request_wakeup=True) == []
     assert [queue.finish(second, "B", 0), queue.finish(first, "A", 0)] == [True, False]
-    assert queue.collect(or_sleep=False) == [(second, "B"), (first, "A")]
+    assert queue.collect(request_wakeup=False) == [(second, "B"), (first, "A")]
 
 
 def test_as_many_workers_are_woken_as_there_are_tasks(queue):
@@ -50,7 +50,7 @@ def test_uncollected_results_count_against_the_budget(queue):
     queue.put([Task(n, n) for n in range(3)], "abc", Limits(100, 0, -1, 9))
     queue.finish(queue.claim(0)[0], "A", 100)
     assert queue.claim(0) is None
-    queue.collect(or_sleep=False)
+    queue.collect(request_wakeup=False)
     assert queue.claim(0) is None
 
 

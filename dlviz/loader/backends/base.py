@@ -29,6 +29,10 @@ class WorkerLost(NamedTuple):
     cause: str = ""  # of its death; empty if it was killed for being stuck
     stack: str = ""  # where it was stuck
 
+    @property
+    def timed_out(self) -> bool:
+        return not self.cause
+
 
 BackendEvent = WorkerStarted | TaskFinished | WorkerLost
 

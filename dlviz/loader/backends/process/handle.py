@@ -15,9 +15,11 @@ from typing import Any
 
 from ....events import WorkerStarted
 from ...failure import Failure
+from ...fetch import LIMIT, SINCE
 from ..base import POLL_SECONDS
 from . import serialization, worker
 from .payload import WorkerPayload
+from .queue import AWAKE_SECONDS
 from .shared_file import SharedFile
 
 HINTS = {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a crash in C code)"}
@@ -33,7 +35,7 @@ class WorkerHandle:
         self._stack_file = SharedFile.create()
         self.process: Any = None
         self.is_ready = False
-        self.sample_began = self.sample_seen = 0.0  # by the worker's clock, and by the pool's
+        self._sample_began, self._first_seen = 0.0, (0.0, 0.0)
 
     def start(self, setup: worker.WorkerSetup, *shared: Any) -> None:
         payload, name = WorkerPayload(setup), f"dlviz-worker-{setup.id}"
@@ -60,6 +62,18 @@ class WorkerHandle:
             raise outcome.explain(f"worker {id}")
         self.is_ready = True
         return WorkerStarted(id, self._start, outcome)
+
+    def is_overdue(self, status: Any, now: float) -> bool:
+        """Say whether its sample has taken too long, not counting any time spent suspended.
+
+        The pool's clock stops during a long training step, and the worker's while a sample holds
+        the GIL, so whichever has run longer counts.
+        """
+        if status[SINCE] != self._sample_began:
+            self._sample_began = status[SINCE]
+            self._first_seen = now, status[AWAKE_SECONDS] + worker.TICK_SECONDS
+        seconds = max(now - self._first_seen[0], status[AWAKE_SECONDS] - self._first_seen[1])
+        return seconds > status[LIMIT]
 
     def kill_and_get_stack(self) -> str:
         """Kill the worker, and return where in the user's code it was, innermost call first."""

@@ -70,6 +70,8 @@ def _dump(contents: Any, file: IO[bytes]) -> None:
     both = ChainMap(*tables)
 
     class Pickler(cloudpickle.Pickler):
+        """Shares tensors and locks as multiprocessing does, and notes what goes by value."""
+
         dispatch_table = both
 
         def reducer_override(self, obj: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from ...._common import machine
 from ....events import WorkerStarted
 from ...config import LoaderConfig
-from ...fetch import LIMIT, POSITION, SINCE, STOP, Fetcher, Job
+from ...fetch import POSITION, SINCE, STOP, Fetcher, Job
 from ...scheduler import Limits, Task, max_tasks
 from ..base import POLL_SECONDS, AwakeClock, Backend, BackendEvent, TaskFinished, WorkerLost
 from . import serialization, worker
@@ -41,7 +41,7 @@ class ProcessPool(Backend):
         rows = max_tasks(config.num_workers, config.prefetch_factor) + config.num_workers
         capacity = min(2 * budget + 4 * machine.GiB, machine.shared_bytes() * 3 // 4)
         self._queue = SharedTaskQueue(rows, config.num_workers)
-        self._arena = SharedArena(6 * rows + 256, capacity)
+        self._arena = SharedArena(6 * rows + 256, capacity)  # half for batches, the rest messages
         self._lender = Lender(self._arena, budget)
         self._workers: dict[int, WorkerHandle] = {}
         self._task_ids = itertools.count(1)
@@ -70,16 +70,16 @@ class ProcessPool(Backend):
                 self._workers[id].wake()
 
     def poll(self, *, wait: bool) -> list[BackendEvent]:
-        events: list[BackendEvent] = [*self._collect(or_sleep=wait)]
+        events: list[BackendEvent] = [*self._collect(request_wakeup=wait)]
         if wait and not events:
             events += self._check_workers(POLL_SECONDS)
-            events += self._collect(or_sleep=False)
+            events += self._collect(request_wakeup=False)
         elif self.is_starting() or time.perf_counter() > self._checked_at + POLL_SECONDS:
             events += self._check_workers(0)
         return events
 
-    def _collect(self, *, or_sleep: bool) -> Iterator[TaskFinished]:
-        for row, message in self._queue.collect(or_sleep=or_sleep):
+    def _collect(self, *, request_wakeup: bool) -> Iterator[TaskFinished]:
+        for row, message in self._queue.collect(request_wakeup=request_wakeup):
             self._idle_deaths, (task_id, task) = 0, self._tasks.pop(row)
             if task is None:
                 self._arena.free_all(task_id)
@@ -133,14 +133,12 @@ class ProcessPool(Backend):
             status = self._queue.status[id]
             if each.process.sentinel in readable or (thorough and not each.process.is_alive()):
                 yield self._remove(id)
-            elif status[SINCE] != each.sample_began:
-                each.sample_began, each.sample_seen = status[SINCE], self._clock.now()
-            elif self._clock.now() - each.sample_seen > status[LIMIT]:
-                stack = each.kill_and_get_stack()
-                is_same_sample, lost = status[SINCE] == each.sample_began, self._remove(id)
+            elif each.is_overdue(status, self._clock.now()):
+                sample_began, stack = status[SINCE], each.kill_and_get_stack()
+                is_same_sample, lost = status[SINCE] == sample_began, self._remove(id)
                 yield lost._replace(cause="", stack=stack) if is_same_sample else lost
 
-    def _in_hand(self, id: int) -> WorkerLost:
+    def _current_task(self, id: int) -> WorkerLost:
         row = self._queue.row_of(id)
         task = None if row is None else self._tasks[row][1]
         return WorkerLost(id, task, int(self._queue.status[id, POSITION]))
@@ -148,7 +146,7 @@ class ProcessPool(Backend):
     def _remove(self, id: int) -> WorkerLost:
         each = self._workers.pop(id)
         cause = each.close()
-        lost, row = self._in_hand(id)._replace(cause=cause), self._queue.row_of(id)
+        lost, row = self._current_task(id)._replace(cause=cause), self._queue.row_of(id)
         self._queue.forget(id)
         if row is not None:
             self._arena.free_all(self._tasks.pop(row)[0])
@@ -164,12 +162,12 @@ class ProcessPool(Backend):
         return lost
 
     def interrupt(self) -> list[WorkerLost]:
-        in_hand = sorted(map(self._in_hand, self._workers), key=lambda lost: lost.task or ())
+        current = sorted(map(self._current_task, self._workers), key=lambda lost: lost.task or ())
         stacks = {
             id: self._workers[id].kill_and_get_stack() for id in _stop(self._workers, self._queue)
         }
-        in_hand.sort(key=lambda lost: lost.worker not in stacks)
-        return [lost._replace(stack=stacks.get(lost.worker, "")) for lost in in_hand]
+        current.sort(key=lambda lost: lost.worker not in stacks)
+        return [lost._replace(stack=stacks.get(lost.worker, "")) for lost in current]
 
     def reset(self) -> bool:
         if not self._finalizer.still_active() or self._pid != os.getpid():

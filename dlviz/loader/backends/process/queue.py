@@ -21,7 +21,8 @@ from ...scheduler import Limits, Task, TaskTable
 from .arena import MAX_INLINE_BYTES
 from .shared_file import SharedFile
 
-ASLEEP = STOP + 1  # follows the fetcher's status, in each worker's cache line of 8 numbers
+# These follow the fetcher's status, in each worker's cache line of 8 numbers.
+ASLEEP, AWAKE_SECONDS = STOP + 1, STOP + 2
 SLOT_BYTES = MAX_INLINE_BYTES + 64
 
 
@@ -82,11 +83,11 @@ class SharedTaskQueue:
             self.status[asleep, ASLEEP] = False
         return asleep.tolist()
 
-    def collect(self, *, or_sleep: bool) -> list[tuple[int, Any]]:
+    def collect(self, *, request_wakeup: bool) -> list[tuple[int, Any]]:
         """Take the finished tasks' rows and messages. If there are none, ask to be woken."""
         with self._file.locked():
             rows = self._table.collect()
-            self._loop_status[ASLEEP] = or_sleep and not rows
+            self._loop_status[ASLEEP] = request_wakeup and not rows
         return [(row, self._read(row)) for row in rows]
 
     def row_of(self, worker: int) -> int | None:

@@ -51,7 +51,7 @@ class _Pickler(ForkingPickler):
         if type(obj) is np.ndarray and not (
             obj.flags.forc and obj.flags.writeable and obj.dtype.isnative
         ):
-            return obj.__reduce_ex__(4)  # as under DataLoader, where it arrives as all three
+            return obj.__reduce_ex__(4)  # DataLoader delivers it contiguous, writable and native
         if isinstance(obj, Failure):
             return errors.reduce_failure(obj, dumps, loads)
         return payload.reduce_if_sent_by_value(obj)

@@ -27,13 +27,14 @@ from ...fetch import STOP, WHOLE, Fetcher, Job, Result
 from .arena import SharedArena
 from .packer import BatchPacker
 from .payload import WorkerPayload
-from .queue import ASLEEP, SharedTaskQueue
+from .queue import ASLEEP, AWAKE_SECONDS, SharedTaskQueue
 from .serialization import dumps, loads
 from .shared_file import SharedFile
 
 WAKE = b""
 DUMP_STACK = getattr(signal, "SIGRTMAX", None)  # the usual signals belong to the user
 GRACE_SECONDS = 5  # for a worker to finish the sample in hand, as under DataLoader
+TICK_SECONDS = 0.25  # of the clock by which a worker shows that it was not suspended
 
 
 class WorkerSetup(NamedTuple):
@@ -138,20 +139,21 @@ def _end_with_parent(status: Any) -> None:
     parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
     if sys.platform == "linux":
-        # A stuck sample may hold the GIL, so that no Python runs. So the kernel sends signal number
-        # GRACE_SECONDS when the parent dies, and C's `alarm`, its handler, takes that as a delay.
+        # A stuck sample may hold the GIL, so that no Python runs. So the kernel sends SIGTRAP when
+        # the parent dies. Its handler is C's `alarm`, which takes its number, 5, as a delay.
         import fcntl
 
         libc = ctypes.CDLL(None)
-        libc.signal(GRACE_SECONDS, libc.alarm)
+        libc.signal(signal.SIGTRAP, libc.alarm)
         with contextlib.suppress(OSError):
             fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, GRACE_SECONDS)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGTRAP)
             fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
         while parent.is_alive() and os.getppid() == first_parent_id:
-            parent.join(1)
+            parent.join(TICK_SECONDS)
+            status[AWAKE_SECONDS] += TICK_SECONDS
         status[STOP] = True
         time.sleep(0 if status[ASLEEP] else GRACE_SECONDS)
         os._exit(1)
