@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+import types
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
+
+import numpy as np
+import torch
 
 
 def fields_of(batch: Any) -> Mapping[Any, Any] | None:
@@ -31,3 +35,42 @@ def rebuild(like: Any, fields: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(twin, name, value)  # it may be frozen
     return twin
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply `function` to each tensor, array and object with a `.to`, wherever it is in `batch`.
+
+    Containers and plain objects are copied only where something in them changes.
+    """
+    done: dict[int, tuple[Any, Any]] = {}  # by id, for what occurs twice or holds itself
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, (str, int, float, type, types.ModuleType)):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, value
+            done[id(value)] = value, convert(value)
+        return done[id(value)][1]
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, np.ndarray) or (
+            hasattr(type(value), "to") and not isinstance(value, Mapping)
+        ):
+            return function(value)
+        fields = fields_of(value) or ({} if callable(value) else getattr(value, "__dict__", {}))
+        changed = {name: visit(each) for name, each in fields.items()}
+        is_same = all(changed[name] is each for name, each in fields.items())
+        return value if is_same else rebuild(value, changed)
+
+    return visit(batch)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Copy a batch's tensors to a device. An object with a `.to` moves itself."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):  # elsewhere a copy that does not block may be unsafe
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf if isinstance(leaf, np.ndarray) else leaf.to(device)
+
+    return map_leaves(move, batch)

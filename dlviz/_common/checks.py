@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from typing import Any
+
+import torch
 
 
 def whole_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> int:
@@ -25,6 +28,20 @@ def _in_range(name: str, value: Any, least: float, most: float, kind: Any, words
             words += f" from {least:,} " + ("up" if most == math.inf else f"to {most:,}")
         raise ValueError(f"{name} must be {words}, but is {value!r:.60}.")
     return value
+
+
+def available_device(name: Any) -> torch.device:
+    """Return a device that this machine has, without opening a context on it."""
+    present = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count() if present else 0
+    choices = [f"{present}:{index}" for index in range(count)]
+    with contextlib.suppress(RuntimeError, TypeError):
+        device = torch.device(name.strip().lower() if isinstance(name, str) else name)
+        if device.type in ("cpu", "meta") or f"{device.type}:{device.index or 0}" in choices:
+            return device
+    raise ValueError(
+        f"device {name!r} is not on this machine. Choose from {', '.join(['cpu', *choices])}."
+    )
 
 
 def one_of(name: str, value: Any, *choices: Any) -> Any:
