@@ -54,7 +54,24 @@ class Delivered(NamedTuple):
     batch: int
 
 
-Event = WorkerStarted | Loaded | Delivered
+class Pinned(NamedTuple):
+    """A batch was copied into page-locked memory."""
+
+    batch: int
+    start: float
+    end: float
+
+
+class Copied(NamedTuple):
+    """A batch's copy to the GPU was queued. It may not have ended, or the batch been delivered."""
+
+    batch: int
+    recorded: float  # `perf_counter` just before `began` was recorded
+    began: Any  # this and `ended` are torch.cuda.Events with timing enabled
+    ended: Any
+
+
+Event = WorkerStarted | Loaded | Delivered | Pinned | Copied
 
 
 class Observer(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..events import Event, Load, Loaded, WorkerStarted
+from ..events import Delivered, Event, Load, Loaded, WorkerStarted
 from .tables import COLUMNS, MAIN, Settings, Tables
 
 MAX_BYTES = 256 * 2**20  # about three million samples without stages
@@ -51,7 +51,7 @@ class EpochLog:
             batch = self.batch(event.batch)
             batch.loads.append((event.load, event.early))
             self._recorder.charge(self, batch, _bytes_of(event.load))
-        else:
+        elif isinstance(event, Delivered):
             self.arrived = self.batch(event.batch)
 
     def deliver(self, asked: float, got: float, cpu: float) -> BatchLog:
