@@ -14,7 +14,7 @@ Invariants:
 4. The oldest batch may always proceed, so there is no deadlock.
 
 Parts have two uses. A sample that was slow before starts early, as a part of its own. And batches
-at the ends of an epoch are split: the first so that it comes sooner, and the last ones so that all
+at the ends of an epoch are split: the first ones so that they come sooner, and the last so that all
 workers finish together.
 """
 
@@ -31,11 +31,12 @@ import numpy as np
 from .stats import LoadStats
 
 BATCHES_PER_WORKER = 64  # the default window: enough to work on behind a sample 500 times slower
-LAST_PER_WORKER = 2  # batches that are split at the end of an epoch
-MAX_PARTS = 8  # of each of those
+LAST_PER_WORKER = 2  # the most batches that are split at the end of an epoch
+END_PARTS = 8  # of each of those
 MIN_PART_SECONDS = 0.004  # a part must be worth the messages that it costs
 MIN_SPLIT_SECONDS = 0.001  # splitting faster samples costs more, in copies, than it saves
-EARLY_SPACING = 0.7  # of the mean gap between slow samples; tuned in the simulator
+SPLIT_SECONDS_PER_BYTE = 4e-9  # likewise: ten times what two copies at 5 GB/s take
+EARLY_SPACING = 0.4  # of the mean gap between slow samples; tuned in the simulator
 
 
 class Task(NamedTuple):
@@ -62,7 +63,7 @@ def window_size(workers: int, prefetch_factor: int | None) -> int:
 
 def max_tasks(workers: int, prefetch_factor: int | None) -> int:
     """Return how many tasks a scheduler may have released and unfinished."""
-    return window_size(workers, prefetch_factor) + workers * LAST_PER_WORKER * MAX_PARTS
+    return window_size(workers, prefetch_factor) + workers * LAST_PER_WORKER * END_PARTS
 
 
 class TaskTable:
@@ -158,11 +159,13 @@ class Scheduler:
         *,
         in_order: bool,
         split: bool,
+        max_budget: float = 0,
     ) -> None:
         self.window = window_size(workers, prefetch_factor)
         self.max_tasks = max_tasks(workers, prefetch_factor)
         self.split = split  # whether a batch's samples may be loaded apart
         self._workers, self._budget, self._stats, self._in_order = workers, budget, stats, in_order
+        self._max_budget = max_budget
         self._batches: OrderedDict[int, _Batch] = OrderedDict()  # all that are not yet taken
         self._new: list[int] = []  # not yet searched for slow samples
         self._unadmitted: deque[int] = deque()
@@ -171,7 +174,7 @@ class Scheduler:
         self._early: deque[Task] = deque()  # by priority, and not yet due
         self._ordinary_workers = self._unfinished_tasks = self._held_bytes = self._added = 0
         self._slow_seconds = self._early_priority = self._held_shares = 0.0
-        self._ended = self._has_split_first = False
+        self._ended = False
         # Until one batch's size is known, each worker gets just one.
         self._current_window = self.window if stats.mean_seconds else max(workers, 1)
 
@@ -214,17 +217,24 @@ class Scheduler:
             self._queue_final_task(task.batch)
         else:
             self._hold(batch, nbytes, 0)
+            self._stats.sample_bytes = nbytes / max(len(batch.keys), 1)
             self._ready[task.batch] = None
+            # Workers finish at about the same time, so there must be room for a batch from each.
+            self._budget = max(self._budget, min((self._workers + 1) * nbytes, self._max_budget))
 
     def _hold(self, batch: _Batch, nbytes: int, share: float) -> None:
         self._held_bytes += nbytes - batch.nbytes
         self._held_shares += share - batch.share
         batch.nbytes, batch.share = nbytes, share
 
+    def peek(self) -> int | None:
+        """Return the batch that `take` would."""
+        number = next(iter(self._batches if self._in_order else self._ready), None)
+        return number if number in self._ready else None
+
     def take(self) -> int | None:
         """Return a batch for the training loop, or None if it has to wait."""
-        number = next(iter(self._batches if self._in_order else self._ready), None)
-        if number is None or number not in self._ready:
+        if (number := self.peek()) is None:
             return None
         del self._ready[number]
         self._hold(self._batches.pop(number), 0, 0)
@@ -261,19 +271,29 @@ class Scheduler:
     def _admit(self, number: int) -> None:
         batch = self._batches[number]
         batch.admitted = True
-        is_last = self._ended and len(self._unadmitted) < self._workers * LAST_PER_WORKER
-        is_first = not (self._has_split_first or batch.in_parts)
-        self._has_split_first |= is_first
-        if (is_first or is_last) and self._is_worth_splitting():
+        if (parts := self._parts_for(len(batch.keys))) > 1 and self._is_worth_splitting():
             rest = [n for n in range(len(batch.keys)) if n not in batch.in_parts]
             worth = int(len(rest) * self._stats.mean_seconds / MIN_PART_SECONDS)
-            count = min(len(rest), MAX_PARTS, worth)
+            count = min(len(rest), parts, worth)
             for part in np.array_split(rest, count) if count > 1 else ():
                 self._due.append(self._part(Task(number, number, tuple(part.tolist()))))
         self._queue_final_task(number)
 
+    def _parts_for(self, size: int) -> int:
+        """Return how many parts the batch that is being admitted should have."""
+        stats, workers, after = self._stats, self._workers, len(self._unadmitted)
+        # All workers share the first batch, half of them the second, and so on. So batches come
+        # steadily from the start, and a worker is always about to be free to collate one.
+        at_start = math.ceil(workers / (self._added - after))
+        # The last whole batches finish together, and the steps on them need work to overlap with.
+        # If the step is the bottleneck, there is a backlog and nothing to gain.
+        step_share = stats.step_seconds * workers / max(size * stats.mean_seconds, 1e-9)
+        is_last = self._ended and step_share < 1.25 and after < workers * min(1 + step_share, 2)
+        return max(at_start, END_PARTS * is_last)
+
     def _is_worth_splitting(self) -> bool:
-        return self.split and self._stats.mean_seconds >= MIN_SPLIT_SECONDS
+        least = max(MIN_SPLIT_SECONDS, self._stats.sample_bytes * SPLIT_SECONDS_PER_BYTE)
+        return self.split and self._stats.mean_seconds >= least
 
     def _part(self, task: Task) -> Task:
         batch = self._batches[task.batch]

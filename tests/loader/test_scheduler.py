@@ -118,13 +118,33 @@ def test_one_batch_a_worker_until_a_size_is_known():
     assert [task.batch for task in scheduler.release()] == [2, 3, 4, 5, 6, 7]
 
 
-def test_the_first_and_last_batches_are_split_only_when_samples_cost_enough():
-    def parts(seconds):
-        tasks = planned(7, 3, stats_of([seconds])).release()
-        return Counter(task.batch for task in tasks if task.positions)
+def parts(seconds, workers=4, **measured):
+    stats = stats_of([seconds])
+    vars(stats).update(measured)
+    tasks = planned(20, 8, stats, workers).release()
+    return Counter(task.batch for task in tasks if task.positions)
 
-    assert parts(0.005) == dict.fromkeys([0, 3, 4, 5, 6], 3)
-    assert not parts(0.0001)
+
+START = {0: 4, 1: 2, 2: 2}
+
+
+@pytest.mark.parametrize(("step_seconds", "last"), [(0, 4), (0.01, 8), (0.1, 0)])
+def test_the_ends_of_an_epoch_are_split_as_far_as_that_pays(step_seconds, last):
+    assert parts(0.005, step_seconds=step_seconds) == START | dict.fromkeys(range(20 - last, 20), 8)
+
+
+def test_samples_that_are_cheap_beside_their_copies_are_not_split():
+    assert not parts(0.0001) and not parts(0.005, sample_bytes=10**7)
+
+
+@pytest.mark.parametrize(("max_budget", "free_bytes"), [(0, -500), (10**6, 6000), (2000, 500)])
+def test_the_default_budget_grows_to_a_batch_a_worker(max_budget, free_bytes):
+    scheduler = Scheduler(
+        4, None, 1000, LoadStats(), in_order=True, split=False, max_budget=max_budget
+    )
+    scheduler.add(0, [0])
+    scheduler.finish(*scheduler.release(), 1500, [0], [0.1])
+    assert scheduler.limits.free_bytes == free_bytes
 
 
 def test_stats_hold_only_the_samples_that_were_slow_last_time():
@@ -141,7 +161,7 @@ def test_slow_samples_start_early_and_apart_and_leave_workers_for_the_step(step_
     scheduler = planned(100, 4, stats, workers=4)
     first, second = (task for task in scheduler.release() if task.early)
     assert (first.batch, first.positions, second.positions) == (75, (0,), (1,))
-    assert first.priority + 5 < second.priority < 75
+    assert first.priority + 2 < second.priority < 75
     assert scheduler.limits.max_early == max_early
 
 
