@@ -62,7 +62,10 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
         is_same = all(changed[name] is each for name, each in fields.items())
         return value if is_same else rebuild(value, changed)
 
-    return visit(batch)
+    try:
+        return visit(batch)
+    finally:
+        done.clear()  # these functions form a cycle, which would keep the batch alive
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

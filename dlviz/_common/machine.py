@@ -79,5 +79,15 @@ def default_budget() -> int:
 
     Together they then take at most a quarter of the memory and half of /dev/shm.
     """
-    ranks = max(8, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    ranks = max(8, local_ranks())
     return min(GiB, memory_bytes() // 4 // ranks, shared_bytes() // 2 // ranks)
+
+
+def largest_budget() -> int:
+    """Return how far the default `prefetch_bytes` may grow, when batches are large."""
+    return min(memory_bytes() // 8, shared_bytes() // 4) // local_ranks()
+
+
+def local_ranks() -> int:
+    """Return how many ranks the launcher has started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -7,9 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from .._common import datasets, nesting
+
+# Whether a CUDA device copies straight from the arena. It is off because it has not run on a GPU.
+_PAGE_LOCK = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,7 @@ class LoaderConfig:
     multiprocessing_context: Any
     persistent_workers: bool
     pin_memory: bool
+    device: torch.device | None
     in_order: bool
     prefetch_factor: int | None
     prefetch_bytes: int | None
@@ -34,6 +39,14 @@ class LoaderConfig:
     skip_errors: bool
     whole_batches: bool  # whether the dataset loads a batch in one call to `__getitems__`
     split_batches: bool
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def page_lock(self) -> bool:
+        return _PAGE_LOCK and self.is_cuda
 
     @classmethod
     def of(cls, loader: Any) -> LoaderConfig:
@@ -44,6 +57,7 @@ class LoaderConfig:
         resolved = {
             "sampler": nesting.sampler_of(loader),
             "batched": batched,
+            "device": None if loader.device is None else torch.device(loader.device),
             "timeout": loader.timeout or math.inf,
             "sample_timeout": loader.sample_timeout or math.inf,
             "skip_errors": loader.on_error == "skip",

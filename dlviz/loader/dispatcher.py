@@ -33,7 +33,6 @@ class PendingBatch:
     batch: Batch
     value: Any = None  # in the backend's form
     data: Any = None  # as the user gets it
-    wait_for_delivery: Callable[[], Any] | None = None
     parts: list[Any] = field(default_factory=list)  # values of its finished parts
     is_split: bool = False
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
@@ -64,8 +63,9 @@ class Dispatcher:
             stats,
             in_order=config.in_order,
             split=config.split_batches,
+            max_budget=backend.max_budget,
         )
-        self.delivery = Delivery(config)
+        self.delivery = Delivery(config, observer)
         self._pending: dict[int, PendingBatch] = {}
         self._step_began: float | None = None
 
@@ -88,13 +88,16 @@ class Dispatcher:
             self._wait(clock)
         pending = self._pending.pop(number)
         try:
-            pending.data = (
-                pending.wait_for_delivery or self.backend.receive(number, pending.value)
-            )()
+            pending.data = self.delivery.take(
+                number, self._receiver(pending), self._scheduler.peek()
+            )
         except Exception as error:
             pending.failures[WHOLE] = Failure(error, "receiving the batch of")
         self._step_began = time.perf_counter()
         return pending
+
+    def _receiver(self, pending: PendingBatch) -> Callable[[], Callable[[], Any]]:
+        return lambda: self.backend.receive(pending.batch.number, pending.value)
 
     def _submit_more(self) -> None:
         source, scheduler = self._epoch.source, self._scheduler
@@ -164,9 +167,7 @@ class Dispatcher:
         self._scheduler.finish(task, result.nbytes, result.positions, result.seconds)
         if not task.positions:
             pending.value = result.value
-            if self.delivery.is_active:
-                open_batch = self.backend.receive(task.batch, result.value)
-                pending.wait_for_delivery = self.delivery.start(open_batch)
+            self.delivery.prepare(task.batch, self._receiver(pending))
         elif result.value is None:  # its samples cannot be pickled, and its batch loads them again
             self._scheduler.split = False
         else:

@@ -147,8 +147,10 @@ class LoaderIterator:
         """End the workers, unless they are persistent and `reusable`."""
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher:
-            dispatcher.delivery.close()
-            self._runtime.release(self._config, dispatcher.backend, reusable=reusable)
+            try:
+                dispatcher.delivery.close()
+            finally:
+                self._runtime.release(self._config, dispatcher.backend, reusable=reusable)
 
     def close(self) -> None:
         self._closed = True

@@ -6,12 +6,14 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._common.checks import number, one_of, whole_number
+from .._common.batches import to_device
+from .._common.checks import available_device, number, one_of, whole_number
 from .._common.frameworks import watch_for_accelerate
 from .arguments import arguments_of
 from .checkpoint import Checkpoint
@@ -40,6 +42,7 @@ class UnorderedLoader(DataLoader[T_co]):
         on_error: "raise", or "skip" to leave a failed sample out and list it in `skipped`.
         split_batches: Whether one batch's samples may load in several workers. By default they
             may only under `default_collate`, since another `collate_fn` could tell the difference.
+        device: Where batches arrive, such as "cuda". There each is copied during the step before.
 
     Example:
         >>> from dlviz import UnorderedLoader
@@ -74,6 +77,7 @@ class UnorderedLoader(DataLoader[T_co]):
         sample_timeout: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         split_batches: bool | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -101,6 +105,7 @@ class UnorderedLoader(DataLoader[T_co]):
             prefetch_bytes = math.ceil(number("prefetch_bytes", prefetch_bytes, 1))
         self.prefetch_bytes, self.sample_timeout = prefetch_bytes, sample_timeout
         self.on_error, self.split_batches = on_error, split_batches
+        self.device = None if device is None else available_device(device)
         self._config()  # to refuse bad arguments now
         # A stream is seeded by torch's iterator, which should find the generator untouched.
         self._state = LoaderState(0 if self._is_stream else draw_seed(generator))
@@ -146,7 +151,10 @@ class UnorderedLoader(DataLoader[T_co]):
         return LoaderConfig.of(self)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return super().__iter__() if self._is_stream else self._epoch(with_indices=False)
+        if not self._is_stream:
+            return self._epoch(with_indices=False)
+        batches, device = super().__iter__(), self._config().device
+        return batches if device is None else map(partial(to_device, device=device), batches)
 
     def with_indices(self) -> Iterator[tuple[Any, Any]]:
         """Iterate one epoch, and tell which samples each batch holds.

@@ -13,7 +13,14 @@ from .fetch import Fetcher
 from .stats import LoadStats
 
 # Persistent workers are replaced if one of these has changed.
-POOL_SETTINGS = "num_workers", "prefetch_factor", "prefetch_bytes", "skip_errors", "sample_timeout"
+POOL_SETTINGS = (
+    "num_workers",
+    "prefetch_factor",
+    "prefetch_bytes",
+    "skip_errors",
+    "sample_timeout",
+    "device",
+)
 
 
 class Skipped(NamedTuple):

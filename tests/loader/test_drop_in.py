@@ -245,10 +245,10 @@ def test_pinning_happens_off_the_training_thread(monkeypatch):
     monkeypatch.setattr("torch.accelerator.current_device_index", lambda: 0)
     monkeypatch.setattr("torch.accelerator.set_device_index", lambda _: None)
     monkeypatch.setattr(
-        Detections, "pin_memory", lambda self: (self.boxes, threading.current_thread().name)
+        Detections, "pin_memory", lambda self: (self.boxes, threading.current_thread().name[:9])
     )
     loader = UnorderedLoader(Items(6), 2, num_workers=2, collate_fn=Detections, pin_memory=True)
-    assert sorted(loader) == [([n, n + 1], "dlviz-pin_0") for n in (0, 2, 4)]
+    assert sorted(loader) == [([n, n + 1], "dlviz-pin") for n in (0, 2, 4)]
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")

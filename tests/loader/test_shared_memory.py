@@ -78,7 +78,7 @@ def test_what_does_not_fit_is_spilled_and_views_outlive_growth(arena):
 
 
 def test_regions_are_lent_until_the_user_keeps_too_many(arena):
-    lender, regions = Lender(arena, 4 * MiB), [arena.allocate(1, MiB) for _ in range(4)]
+    lender, regions = Lender(arena, 2 * MiB), [arena.allocate(1, MiB) for _ in range(4)]
     kept = [lender.hand_out([region])[0] for region in regions]
     assert [buffer.flags.owndata for buffer in kept] == [False, False, False, True]
     arena.free_all(1)

@@ -41,6 +41,7 @@ class Backend(Protocol):
     """Runs one epoch's tasks at a time. The defaults suit a backend that has no workers."""
 
     budget: float = float("inf")  # bytes of finished batches that it can hold
+    max_budget: float = 0  # up to which that may be raised for large batches
 
     def submit(self, jobs: list[tuple[Task, Job]], limits: Limits) -> None:
         """Queue tasks, to be started by the rule in `scheduler.TaskTable`."""

@@ -98,6 +98,11 @@ class SharedArena:
             self.memory, self._touched = self._data.map(size), 0
         return self.memory
 
+    def map_again(self, size: int) -> mmap.mmap | None:
+        """Return a new map of about `size` bytes, if the system has pages for all of it."""
+        size = min(_round_up(size, mmap.PAGESIZE), self.capacity)
+        return self._data.map(size) if self._data.reserve(0, size) else None
+
     def is_mapped(self, region: Region) -> bool:
         return region.start + max(region.size, 1) <= self.capacity
 

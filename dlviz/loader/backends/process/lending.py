@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .arena import LENT, Region, SharedArena
+from .page_lock import PageLocker
 
 MAX_MAPS = 32  # that the user's tensors may keep alive, since each holds a file descriptor
 
@@ -23,8 +24,16 @@ _child_ends: dict[tuple[int, int], list[Any]] = {}  # by the process and thread 
 class Lender:
     """Takes a region back when no tensor, array or forked child can see it any more."""
 
-    def __init__(self, arena: SharedArena, budget: int) -> None:
-        self._arena, self._budget, self._pid = arena, budget, os.getpid()
+    def __init__(
+        self,
+        arena: SharedArena,
+        max_bytes: int,
+        min_batches: int = 2,
+        locker: PageLocker | None = None,
+    ) -> None:
+        self._arena, self._locker = arena, locker
+        self._max_bytes, self._min_batches = max_bytes, min_batches  # the larger one counts
+        self._pid = os.getpid()
         self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         # For each forked child: a pipe that closes when it ends, and the buffers that it inherited
         self._inherited: dict[Any, list[np.ndarray]] = {}
@@ -35,13 +44,14 @@ class Lender:
         for pipe in connection.wait(list(self._inherited), 0) if self._inherited else ():
             del self._inherited[pipe]
         arena, kept = self._arena, [len(buffer) for buffer in self._lent.values()]
-        fair = min(max(self._budget // 2, 2 * sum(r.size for r in regions)), arena.capacity // 2)
+        size = sum(region.size for region in regions)
+        fair = min(max(self._max_bytes, self._min_batches * size), arena.capacity // 2)
         lend = sum(kept) <= fair and len(kept) < arena.rows // 4 and len(_maps) < MAX_MAPS
         return [self._lend(r) if lend and arena.is_mapped(r) else arena.read(r) for r in regions]
 
     def _lend(self, region: Region) -> np.ndarray:
         # The finalizer sits on the buffer, which every view of the tensor keeps alive.
-        buffer = self._lent[region.row] = self._arena.view(region)
+        buffer = self._lent[region.row] = (self._locker or self._arena).view(region)
         weakref.finalize(buffer, self._take_back, region).atexit = False
         self._arena.owners[region.row] = LENT
         _maps.add(self._arena.memory)
@@ -55,6 +65,8 @@ class Lender:
         """Call it after closing the arena, which then reuses nothing."""
         _lenders.discard(self)
         self._inherited.clear()
+        if self._locker:
+            self._locker.close()
 
 
 def _before_fork() -> None:

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing import connection, util
 from typing import Any
 
@@ -22,6 +23,7 @@ from . import serialization, worker
 from .arena import Region, SharedArena
 from .handle import WorkerHandle
 from .lending import Lender
+from .page_lock import PageLocker
 from .queue import SharedTaskQueue
 
 MAX_IDLE_DEATHS = 8  # for each worker, with no task finished in between
@@ -35,14 +37,20 @@ class ProcessPool(Backend):
     """Runs tasks in worker processes. Each task gets an id, which owns its regions of the arena."""
 
     def __init__(self, config: LoaderConfig, seed: int, warned: set[str]) -> None:
-        self._config, self._seeds, self._warned = config, itertools.count(seed), warned
+        self._config, self._seeds = config, itertools.count(seed)
+        self._warn = partial(_warn_once, warned)
         self.budget = budget = config.prefetch_bytes or machine.default_budget()
+        self.max_budget = config.prefetch_bytes or machine.largest_budget()
         # Each worker may still be on a task of an abandoned epoch.
         rows = max_tasks(config.num_workers, config.prefetch_factor) + config.num_workers
-        capacity = min(2 * budget + 4 * machine.GiB, machine.shared_bytes() * 3 // 4)
+        capacity = machine.shared_bytes() * 3 // 4
         self._queue = SharedTaskQueue(rows, config.num_workers)
         self._arena = SharedArena(6 * rows + 256, capacity)  # half for batches, the rest messages
-        self._lender = Lender(self._arena, budget)
+        self._lender = Lender(self._arena, budget // 2)
+        if config.pin_memory or config.is_cuda:  # every ready batch may be on loan, to be pinned
+            locker = PageLocker(self._arena, self._warn) if config.page_lock else None
+            most = 2 * max(budget, self.max_budget), config.num_workers + 4
+            self._lender = Lender(self._arena, *most, locker)
         self._workers: dict[int, WorkerHandle] = {}
         self._task_ids = itertools.count(1)
         self._tasks: dict[int, tuple[int, Task | None]] = {}  # by row; None if it was abandoned
@@ -90,9 +98,8 @@ class ProcessPool(Backend):
             self._owners[task.batch].append(task_id)
             regions = [message, *(result.value.regions if result.value else ())]
             spilled = any(isinstance(r, Region) and not self._arena.is_mapped(r) for r in regions)
-            if spilled and SPILL_WARNING not in self._warned:
-                self._warned.add(SPILL_WARNING)
-                warnings.warn(SPILL_WARNING, RuntimeWarning, stacklevel=2)
+            if spilled:
+                self._warn(SPILL_WARNING)
             yield TaskFinished(task, result)
 
     def receive(self, batch: int, value: Any) -> Callable[[], Any]:
@@ -181,6 +188,12 @@ class ProcessPool(Backend):
 
     def close(self) -> None:
         self._finalizer()
+
+
+def _warn_once(warned: set[str], message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _stop(workers: dict[int, WorkerHandle], queue: SharedTaskQueue) -> list[int]:
