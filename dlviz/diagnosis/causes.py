@@ -14,7 +14,7 @@ from ..events import SLOW_SECONDS
 from ..simulation import simulation
 from ..simulation.clock import Work
 from ..simulation.costs import COPY_RATE, FULL_LOAD
-from ..timeline.record import device_utilization, is_slow
+from ..timeline.record import is_slow
 from ..timeline.tables import Tables, lengths
 from .baseline import Baseline
 
@@ -204,8 +204,6 @@ def worker_startup(base: Baseline) -> Finding | None:
 def training_step(base: Baseline) -> Finding:
     timeline = base.timeline
     evidence = f"The training loop waited for data {timeline.wait_fraction:.0%} of the time."
-    if device := base.tables.settings.device:
-        evidence = f"The {device} spent {device_utilization(timeline):.0%} of the time in steps."
     fix = "No change to the loader would gain much. Look at the step with torch.profiler."
     return Finding("training_step", evidence, fix, 1.0)
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._common.text import plural
-from ..timeline.record import Timeline, device_utilization, tables_of
+from ..timeline import gpu
+from ..timeline.record import Timeline, tables_of
 from ..timeline.tables import lengths
-from . import causes
+from . import causes, device
 from .baseline import Baseline
 from .causes import MIN_GAIN, Finding
 
@@ -66,16 +67,21 @@ def diagnose(timeline: Timeline) -> Diagnosis:
 
 
 def _ranked(base: Baseline) -> list[Finding]:
-    if base.tables.settings.device and device_utilization(base.timeline) >= 0.9:
-        return [causes.training_step(base)]
+    has_gpu, copying = bool(base.tables.settings.device), device.host_to_device(base)
+    fine = copying or (device.training_step if has_gpu else causes.training_step)(base)
+    if has_gpu and gpu.idle_share(base.tables) <= 0.1:  # batches come soon enough
+        return [fine]
     slow = causes.slow_samples(base)
     overhead = causes.batch_transfer(base) or causes.per_sample_overhead(base)
-    found = [slow, causes.worker_startup(base), overhead]
+    found = [slow, causes.worker_startup(base), overhead, copying]
     # More workers would only multiply an overhead, or join those that already stand idle.
     if not overhead and not (slow and slow.gain >= MIN_GAIN and base.busy < 0.8):
         found += [causes.too_few_workers(base), causes.costly_samples(base)]
     ranked = sorted(filter(None, found), key=lambda each: -each.gain)
     if worthwhile := [each for each in ranked if each.gain >= MIN_GAIN]:
-        return worthwhile
+        is_unclear = has_gpu and not copying and not gpu.has_backlog(base.tables)
+        return (
+            [*worthwhile, fine] if is_unclear and gpu.idle_share(base.tables) < 0.5 else worthwhile
+        )
     stepping = lengths(base.tables.batches, "got", "done").sum() / base.timeline.duration
-    return ranked[:1] if ranked and stepping < 0.5 else [causes.training_step(base)]
+    return ranked[:1] if ranked and stepping < 0.5 else [fine]

@@ -109,9 +109,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _first_strings(text: str) -> str:
-    """The tables are about 40 strings with little between them. Cut off all that may follow."""
+    """The tables are at most 400 strings with little between them. Cut off all that may follow."""
     end = 0
-    for _ in range(100):
+    for _ in range(400):
         if (start := text.find('"', end, end + 4096)) >= 0:
             end = json.JSONDecoder().raw_decode(text, start)[1]
     return text[: end + 4096]

@@ -12,7 +12,7 @@ import numpy as np
 from .._common.checks import whole_number
 from .._common.text import name_key, plural, printable, span
 from ..events import slow_threshold
-from . import files
+from . import files, gpu
 from .tables import Tables, lengths
 
 if TYPE_CHECKING:
@@ -168,6 +168,9 @@ class Timeline:
             "batch_wait": batches["got"] - batches["asked"],
             "batch_step": batches["done"] - batches["got"],
         }
+        for kind in "pin", "copy", "device":
+            if lengths(tables.batches, f"{kind}_start", f"{kind}_end").any():
+                columns[f"batch_{kind}"] = batches[f"{kind}_end"] - batches[f"{kind}_start"]
         rows = np.unique(tables.stages["sample"])
         extras = [
             {_cell(f"stage_{name}"): seconds for name, seconds in each.stages.items()}
@@ -215,6 +218,8 @@ class Timeline:
             f"{plural(int(tables.samples['count'].sum()), 'sample')}, "
             f"{plural(tables.settings.num_workers, 'worker')}"
         )
+        if tables.settings.device:
+            counts += f", {printable(tables.settings.device)}"
         kind = "Simulated timeline" if self.simulated else "Timeline"
         lines = [f"{kind}: {counts}", headline(self)]
         for slowest in self.slowest(1):
@@ -269,14 +274,12 @@ def is_slow(seconds: np.ndarray) -> np.ndarray:
 
 def headline(timeline: Timeline) -> str:
     """Return the duration and the main shares of it, in one line."""
-    who = "workers busy" if timeline._tables.settings.num_workers else "loading"
-    text = (
-        f"{span(timeline.duration)}, {who} {timeline.utilization:.0%}, "
-        f"training loop waiting {timeline.wait_fraction:.0%}"
-    )
-    device = printable(timeline._tables.settings.device)
-    return f"{text}, {device} in steps {device_utilization(timeline):.0%}" if device else text
-
-
-def device_utilization(timeline: Timeline) -> float:
-    return timeline._share(lengths(timeline._tables.batches, "device_start", "device_end").sum())
+    tables, duration = timeline._tables, span(timeline.duration)
+    who = "workers busy" if tables.settings.num_workers else "loading"
+    busy = f"{who} {timeline.utilization:.0%}"
+    if not tables.settings.device:
+        return f"{duration}, {busy}, training loop waiting {timeline.wait_fraction:.0%}"
+    # The loop's waiting is left out, since it overlaps work that is queued on the GPU.
+    is_clear = gpu.has_backlog(tables) and not gpu.copies_unpinned(tables)
+    doubt = "" if is_clear else " (steps may hide much more)"
+    return f"GPU idle at least {gpu.idle_share(tables):.0%} of {duration}{doubt}, {busy}"

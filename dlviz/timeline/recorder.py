@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..events import Delivered, Event, Load, Loaded, WorkerStarted
-from .tables import COLUMNS, MAIN, Settings, Tables
+from ..events import Copied, Delivered, Event, Load, Loaded, Pinned, WorkerStarted
+from .copies import CopyClock
+from .tables import COLUMNS, MAIN, Settings, Tables, blank
 
 MAX_BYTES = 256 * 2**20  # about three million samples without stages
 NEVER = math.nan
@@ -30,6 +31,8 @@ class BatchLog:
     wait_cpu: float = 0.0
     step_cpu: float = 0.0
     device: tuple[float, float] = (NEVER, NEVER)  # on the device's clock
+    pin: tuple[float, float] = (NEVER, NEVER)
+    copy: tuple[float, float] = (NEVER, NEVER)  # on the clock of the stream that copies
     nbytes: int = 0  # an upper estimate of this object's bytes
 
 
@@ -43,6 +46,7 @@ class EpochLog:
         self.batches: dict[int, BatchLog] = {}
         self.arrived: BatchLog | None = None  # the latest to leave the loader
         self.device_lag = -math.inf  # the host's clock less the device's
+        self.copies = CopyClock()
 
     def observe(self, event: Event) -> None:
         if isinstance(event, WorkerStarted):
@@ -51,6 +55,10 @@ class EpochLog:
             batch = self.batch(event.batch)
             batch.loads.append((event.load, event.early))
             self._recorder.charge(self, batch, _bytes_of(event.load))
+        elif isinstance(event, Pinned):
+            self.batch(event.batch).pin = event.start, event.end
+        elif isinstance(event, Copied):
+            self.copies.add(event, self.batch(event.batch))
         elif isinstance(event, Delivered):
             self.arrived = self.batch(event.batch)
 
@@ -82,7 +90,7 @@ class Recorder:
         if not batch.nbytes:
             self._batches.append((epoch, batch))
             # The estimated size of a BatchLog, and for the first one, of its EpochLog too
-            nbytes += 700 if len(epoch.batches) > 1 else 2500 + 200 * self.settings.num_workers
+            nbytes += 900 if len(epoch.batches) > 1 else 3700 + 200 * self.settings.num_workers
         batch.nbytes += nbytes
         self._bytes += nbytes
         while self._bytes > self._max_bytes and len(self._batches) > 1:
@@ -107,6 +115,12 @@ class Recorder:
         )
 
 
+def _table(name: str, rows: list[tuple[Any, ...]]) -> np.ndarray:
+    """Columns beyond the end of a row take their defaults."""
+    defaults = blank(name, 1).item()
+    return np.array([row + defaults[len(row) :] for row in rows], COLUMNS[name])
+
+
 def _bytes_of(load: Load) -> int:
     """Return an upper estimate of a load's memory, from the sizes of CPython's objects."""
     keys = 72 * len(load.keys) * load.samples_per_call
@@ -129,6 +143,7 @@ class _Builder:
             self._add_epoch(number, epoch)
 
     def _add_epoch(self, number: int, epoch: EpochLog) -> None:
+        epoch.copies.read()
         times = epoch.start, epoch.stop, epoch.end
         self.rows["epochs"].append(tuple(max(epoch.start, each) for each in times))
         self.rows["startups"] += [(number, *each) for each in epoch.startups]
@@ -140,8 +155,9 @@ class _Builder:
                     worker, (start, end, cpu, nbytes) = load.worker, load.collation
             loop = batch.asked, batch.got, batch.done, batch.wait_cpu, batch.step_cpu
             device = (each + epoch.device_lag for each in batch.device)
+            moving = *batch.pin, *(each + epoch.copies.lag for each in batch.copy)
             self.rows["batches"].append(
-                (number, batch.number, worker, nbytes, start, end, cpu, *loop, *device)
+                (number, batch.number, worker, nbytes, start, end, cpu, *loop, *device, *moving)
             )
 
     def _add_load(self, load: Load, early: bool) -> None:
@@ -161,7 +177,7 @@ class _Builder:
 
     def finish(self, origin: float) -> dict[str, np.ndarray]:
         """Return the tables, with times counted from `origin`."""
-        samples = np.zeros(len(self._keys), COLUMNS["samples"])
+        samples = blank("samples", len(self._keys))
         *columns, calls = np.array(self._loads, np.int64).reshape(-1, 5).T
         for name, column in zip(("batch", "worker", "count", "early"), columns, strict=True):
             samples[name] = column.repeat(calls)
@@ -170,7 +186,7 @@ class _Builder:
             key if type(key) is int and 0 <= key < 2**63 else ~self._store(key)
             for key in self._keys
         ]
-        tables = {name: np.array(rows, COLUMNS[name]) for name, rows in self.rows.items()}
+        tables = {name: _table(name, rows) for name, rows in self.rows.items()}
         tables["samples"] = samples
         for table in tables.values():
             for name in table.dtype.names or ():

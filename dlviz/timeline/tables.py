@@ -1,8 +1,13 @@
-"""The data of a timeline: flat tables, whose times are seconds since its origin."""
+"""The data of a timeline: flat tables, whose times are seconds since its origin.
+
+Files name their own columns, so a column, table or setting can be added here without a new format
+version. An older file gets its default. Never rename one, or change what it means.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +22,8 @@ def row_type(ints: str, floats: str) -> np.dtype[Any]:
 
 
 # `batch` and `sample` are rows of those tables. `name` and `notes` are positions in `values`, and
-# so is ~key if `key` is negative. A time is NaN for what never happened.
+# so is ~key if `key` is negative. A time is NaN for what never happened. A float is a
+# time unless its name ends in "cpu". A new table also needs a field in `Tables`.
 COLUMNS = {
     # `stop` is when the training loop asked beyond the last batch
     "epochs": row_type("", "start stop end"),
@@ -28,27 +34,46 @@ COLUMNS = {
     # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`
     "batches": row_type(
         "epoch number worker nbytes",
-        "collated ready collate_cpu asked got done wait_cpu step_cpu device_start device_end",
+        "collated ready collate_cpu asked got done wait_cpu step_cpu device_start device_end "
+        "pin_start pin_end copy_start copy_end",
     ),
 }
 
 
+def default(column: str, kind: np.dtype[Any]) -> float:
+    """Return the value of a column that was not recorded: NaN for a time, and otherwise 0."""
+    return math.nan if kind.kind == "f" and not column.endswith("cpu") else 0
+
+
+def blank(name: str, rows: int = 0) -> np.ndarray:
+    """Return a table in which every column has its default."""
+    kind = COLUMNS[name]
+    return np.full(rows, np.array(tuple(default(n, kind[n]) for n in kind.names or ()), kind))
+
+
+def within(value: Any, least: float, greatest: float) -> Any:
+    """Declare a setting's default, and the range that a file may hold."""
+    return field(default=value, metadata={"range": (least, greatest)})
+
+
 @dataclass(frozen=True)
 class Settings:
-    """The loader and the machine, as far as they bear on timing."""
+    """The loader and the machine, as far as they bear on timing. Each type is one of JSON's."""
 
     loader: str = "torch"  # or "dlviz"
-    num_workers: int = 0
-    batch_size: int | None = 1  # None if a batch sampler decides
+    num_workers: int = within(0, 0, MAX_WORKERS)
+    batch_size: int | None = within(1, 1, 2**63)  # None if a batch sampler decides
     in_order: bool = True
-    prefetch_factor: int | None = None
-    prefetch_bytes: int | None = None
+    prefetch_factor: int | None = within(None, 1, 2**63)
+    prefetch_bytes: int | None = within(None, 0, math.inf)  # None for the loader's default
     persistent_workers: bool = False
     stream: bool = False  # an IterableDataset
-    cores: float = 1
-    rank: int = 0
+    cores: float = within(1, 0.001, 2**16)
+    rank: int = within(0, 0, 2**31)
     device: str = ""  # the GPU's name, if its work was timed
     simulated: bool = False
+    pin_memory: bool | None = None  # None if unknown, as is the next
+    loader_device: str | None = None  # where the loader put batches, or "" if it left them
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,21 +95,18 @@ class Tables:
         return [n if n >= 0 else self.values[~n] for n in self.samples["key"][rows].tolist()]
 
     def of_epoch(self, number: int) -> Tables:
-        batches = self.batches["epoch"] == number
-        samples = batches[self.samples["batch"]]
-        cut = replace(
-            self,
-            epochs=self.epochs[[number]],
-            startups=self.startups[self.startups["epoch"] == number],
-            samples=self.samples[samples],
-            stages=self.stages[samples[self.stages["sample"]]],
-            batches=self.batches[batches],
-            dropped=0 if number else self.dropped,
-        )
-        cut.startups["epoch"] = cut.batches["epoch"] = 0
-        cut.samples["batch"] = (batches.cumsum() - 1)[cut.samples["batch"]]
-        cut.stages["sample"] = (samples.cumsum() - 1)[cut.stages["sample"]]
-        return cut
+        """Return one epoch. Each row follows the epoch, batch or sample that it refers to."""
+        parents = {"epoch": "epochs", "batch": "batches", "sample": "samples"}
+        kept = {"epochs": np.arange(len(self.epochs)) == number}
+        cut: dict[str, Any] = {"epochs": self.epochs[[number]]}
+        for column, parent in parents.items():
+            for name, kind in COLUMNS.items():
+                if column in (kind.names or ()):
+                    table = getattr(self, name)
+                    kept[name] = kept[parent][table[column]]
+                    rows = cut.setdefault(name, table[kept[name]])
+                    rows[column] = (kept[parent].cumsum() - 1)[rows[column]]
+        return replace(self, **cut, dropped=0 if number else self.dropped)
 
 
 def lengths(table: np.ndarray, start: str = "start", end: str = "end") -> np.ndarray:

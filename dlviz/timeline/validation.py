@@ -6,6 +6,9 @@ import numpy as np
 
 from .tables import COLUMNS, MAIN, Tables
 
+# These always have a start and an end. Any other time may be NaN, for what never happened.
+TIMED = "epochs", "startups", "samples", "stages"
+
 
 def check_tables(tables: Tables) -> None:
     """Raise a ValueError unless every reference is in range and every time is possible."""
@@ -25,15 +28,17 @@ def check_tables(tables: Tables) -> None:
         **dict.fromkeys(["cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
     }
     earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
+    earlier |= {"pin_end": "pin_start", "copy_end": "copy_start"}
     for name, columns in COLUMNS.items():
         table = getattr(tables, name)
         for column in columns.names or ():
             low, high = ranges.get(column, (-1e18, 1e18))
             good = (low <= table[column]) & (table[column] < high)
-            if column in earlier:
+            if earlier.get(column) in (columns.names or ()):
                 good &= table[earlier[column]] <= table[column]
-            if name == "batches" and column not in ranges:  # NaN marks what never happened
-                good |= np.isnan(table[column]) & np.isnan(table[earlier.get(column, column)])
+            if column not in ranges and not (name in TIMED and column in ("start", "stop", "end")):
+                first = earlier[column] if earlier.get(column) in (columns.names or ()) else column
+                good |= np.isnan(table[column]) & np.isnan(table[first])
             if not good.all():
                 row = good.argmin()
                 raise ValueError(f"{column} is {table[column][row]} in row {row} of {name}")

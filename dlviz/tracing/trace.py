@@ -214,16 +214,19 @@ def _settings(loader: Any) -> Settings:
     ours = isinstance(loader, UnorderedLoader) and not stream
     sampler = nesting.sampler_of(loader)
     size = 1 if loader.batch_sampler is None else getattr(sampler, "batch_size", None)
+    target = getattr(loader, "device", None) if isinstance(loader, UnorderedLoader) else None
     return Settings(
         loader="dlviz" if ours else "torch",
         num_workers=int(loader.num_workers),
         batch_size=size if type(size) is int else None,
         in_order=bool(loader.in_order),
         prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
-        prefetch_bytes=loader.prefetch_bytes or machine.default_budget() if ours else None,
+        prefetch_bytes=loader.prefetch_bytes if ours else None,
         persistent_workers=bool(loader.persistent_workers),
         stream=stream,
         cores=machine.usable_cores(),
         rank=nesting.rank_and_world(sampler)[0],
         device=loader._recorder.settings.device,
+        pin_memory=bool(loader.pin_memory),
+        loader_device=str(target or ""),
     )

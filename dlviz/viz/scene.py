@@ -28,9 +28,11 @@ KINDS = {
     "started early": "#9467bd",
     "loop waiting": "#f3b9b4",
     "step": "#1b8a6b",
+    "pin": "#e07b39",
+    "copy": "#7a5230",
     "waited for": "#c1272d",
 }
-STARTUP, SAMPLE, COLLATE, SLOW, EARLY, WAIT, STEP, BLOCKING = range(len(KINDS))
+STARTUP, SAMPLE, COLLATE, SLOW, EARLY, WAIT, STEP, PIN, COPY, BLOCKING = range(len(KINDS))
 
 
 class Bar(NamedTuple):
@@ -87,7 +89,7 @@ class Panel:
         self.headline, self.end = headline(timeline), float(self._window[1]) + offset
         self.rows = [f"worker {n}" for n in range(tables.settings.num_workers)] or ["loading"]
         self.loop = len(self.rows)  # the training loop's row
-        self.rows += ["training loop", "GPU"] if tables.settings.device else ["training loop"]
+        self.rows.append("training loop")
         self.bars: list[Bar] = []
         self.links: list[Link] = []
         self._add_all(MAX_BARS // panels)
@@ -100,13 +102,28 @@ class Panel:
         kinds = np.where(samples["early"] == 1, EARLY, np.where(slow, SLOW, SAMPLE))
         self._add(kinds, samples[["start", "end"]], _rows(samples), limit // 2, self._sample_tips)
         self._add_links(np.flatnonzero(slow), limit // 12)
+        optional = []
+        for name, kind, columns in [
+            ("pinning", PIN, ["pin_start", "pin_end"]),
+            ("copy to GPU", COPY, ["copy_start", "copy_end"]),
+            ("GPU", STEP, ["device_start", "device_end"]),
+        ]:
+            if tables.settings.device if kind == STEP else lengths(batches, *columns).any():
+                optional.append((kind, columns, len(self.rows)))
+                self.rows.append(name)
         for kind, columns, rows in [
             (WAIT, ["asked", "got"], loop),
             (STEP, ["got", "done"], loop),
-            (STEP, ["device_start", "device_end"], loop + 1),
+            *optional,
             (COLLATE, ["collated", "ready"], _rows(batches)),
         ]:
-            self._add(kind, batches[columns], rows, limit // 8, self._batch_tips)
+            self._add(
+                kind,
+                batches[columns],
+                rows,
+                limit // 2 // (3 + max(len(optional), 1)),
+                self._batch_tips,
+            )
         self._add(WAIT, tables.epochs[["stop", "end"]], loop, limit // 16)
         self._add(STARTUP, startups[["start", "end"]], _rows(startups), limit // 16)
         self.bars.sort(key=lambda bar: bar.kind)

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlviz import diagnose, gantt, profile, trace
-from dlviz.timeline.record import device_utilization
+from dlviz.timeline.gpu import idle_share
 from tests.helpers import Items
 
 
@@ -72,5 +72,5 @@ def test_a_real_gpu_has_a_row():
     timeline = profile(DataLoader(Items(20)), step=lambda _: matrix @ matrix)
     batches = timeline._tables.batches
     assert (batches["device_start"] < batches["device_end"]).all()
-    assert device_utilization(timeline) > 0
+    assert idle_share(timeline._tables) < 1
     assert torch.cuda.get_device_name() in repr(timeline)

@@ -8,9 +8,11 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
+from numpy.lib.recfunctions import require_fields
 from torch.utils.data import DataLoader
 
 from dlviz import Timeline, diagnose, gantt, profile, simulate, stage
+from dlviz.timeline.stored import TABLES_V1
 from dlviz.timeline.tables import COLUMNS
 from tests.helpers import FIXTURES, Items
 
@@ -50,14 +52,41 @@ def test_version_1_keeps_opening():
     assert diagnose(timeline).findings and gantt(timeline).axes
 
 
-def test_a_new_column_does_not_change_format_1(tmp_path, monkeypatch):
-    before = json.loads(STORED.read_text())["dlviz"]
-    wider = np.dtype([("new", "<f8"), *COLUMNS["samples"].descr])
-    monkeypatch.setitem(COLUMNS, "samples", wider)
-    timeline = Timeline.load(STORED)
-    assert timeline._tables.samples["new"].tolist() == [0] * 32
-    timeline.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text())["dlviz"] == before
+def test_version_2_keeps_opening():
+    timeline = Timeline.load(FIXTURES / "timeline_v2.json")
+    settings, frame = timeline._tables.settings, timeline.to_frame()
+    assert (settings.pin_memory, settings.loader_device, settings.device) == (True, "cuda", "card")
+    assert frame["index"].tolist() == list(range(8))
+    assert frame["batch_pin"].tolist() == pytest.approx([0.02] * 8)
+    assert frame["batch_copy"].tolist() == pytest.approx([0.01] * 8)
+
+
+def test_a_new_column_needs_no_new_version(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        wider = np.dtype([*COLUMNS["samples"].descr, ("tries", "<i8"), ("sent", "<f8")])
+        patch.setitem(COLUMNS, "samples", wider)
+        assert profile(DataLoader(Items(2)))._tables.samples["tries"].tolist() == [0, 0]
+        for old in FIXTURES / "timeline_v2.json", STORED:
+            samples = (timeline := Timeline.load(old))._tables.samples
+            assert not samples["tries"].any() and np.isnan(samples["sent"]).all()
+        samples["tries"] = 3
+        timeline.save(path := tmp_path / "new.json")
+        assert Timeline.load(path)._tables.samples["tries"].tolist() == [3] * 32
+    with pytest.warns(UserWarning, match=r"samples\.tries.*Upgrade"):
+        assert Timeline.load(path).to_frame().equals(Timeline.load(STORED).to_frame())
+
+
+def test_format_2_has_defaults_and_checks_its_columns(tmp_path):
+    whole, path = json.loads((FIXTURES / "timeline_v2.json").read_text()), tmp_path / "run.json"
+    del whole["dlviz"]["settings"]["pin_memory"]
+    path.write_text(json.dumps(whole))
+    assert Timeline.load(path)._tables.settings.pin_memory is None
+    good = whole["dlviz"]["columns"]["epochs"]
+    for bad in "", 3, "start:<f8", good.replace("f8", "i8"), f"{good} x:O", f"{good} {good}":
+        whole["dlviz"]["columns"]["epochs"] = bad
+        path.write_text(json.dumps(whole))
+        with pytest.raises(ValueError, match=r"damaged.*epochs"):
+            Timeline.load(path)
 
 
 def test_the_file_is_a_chrome_trace(timeline, tmp_path):
@@ -150,7 +179,7 @@ def edited(**changes):
         (lambda: b"", "truncated"),
         (lambda: b'{"traceEvents": []}', "not a dlviz timeline"),
         (lambda: b"cos\nsystem\n(S'exit 1'\ntR.", "not a dlviz timeline"),
-        (lambda: edited(version=2), "Upgrade dlviz"),
+        (lambda: edited(version=3), "Upgrade dlviz"),
         (lambda: edited(batches=""), "damaged"),
         (lambda: edited(values="[]"), "damaged"),
         (lambda: edited(values="[" * 10**4 + "]" * 10**4), "values"),
@@ -159,7 +188,7 @@ def edited(**changes):
         (lambda: edited(dropped=-1), "dropped"),
         (lambda: edited(origin_ns=math.inf), "origin_ns"),
         (lambda: edited(samples="abc"), "samples"),
-        (lambda: edited(settings={}), "num_workers is missing"),
+        (lambda: edited(settings={}), "loader is missing"),
         (lambda: edited(settings={"num_workers": 10**9}), "damaged"),
         (lambda: gzip.compress(b"{" + b" " * 2**21), "too large"),
     ],
@@ -184,8 +213,8 @@ def test_every_setting_is_checked(tmp_path):
 def test_every_column_is_checked(tmp_path):
     tables = Timeline.load(STORED)._tables
     for name in "epochs", "startups", "samples", "stages", "batches":
-        for column in getattr(tables, name).dtype.names:
-            table = getattr(tables, name).copy()
+        for column in TABLES_V1[name].names:
+            table = require_fields(getattr(tables, name), TABLES_V1[name])
             values = [math.inf, -math.inf, math.nan] if table[column].dtype == float else [-(2**40)]
             for value in values[: 2 if column.startswith("device") else 3]:
                 table[column][0] = value
