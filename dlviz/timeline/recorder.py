@@ -16,6 +16,7 @@ from .copies import CopyClock
 from .tables import COLUMNS, MAIN, Settings, Tables, blank
 
 MAX_BYTES = 256 * 2**20  # about three million samples without stages
+SPAN_BYTES = 112  # of a tuple of two floats
 NEVER = math.nan
 
 
@@ -57,8 +58,10 @@ class EpochLog:
             self._recorder.charge(self, batch, _bytes_of(event.load))
         elif isinstance(event, Pinned):
             self.batch(event.batch).pin = event.start, event.end
+            self._recorder.charge(self, self.batch(event.batch), SPAN_BYTES)
         elif isinstance(event, Copied):
             self.copies.add(event, self.batch(event.batch))
+            self._recorder.charge(self, self.batch(event.batch), SPAN_BYTES)
         elif isinstance(event, Delivered):
             self.arrived = self.batch(event.batch)
 
@@ -90,7 +93,7 @@ class Recorder:
         if not batch.nbytes:
             self._batches.append((epoch, batch))
             # The estimated size of a BatchLog, and for the first one, of its EpochLog too
-            nbytes += 900 if len(epoch.batches) > 1 else 3700 + 200 * self.settings.num_workers
+            nbytes += 780 if len(epoch.batches) > 1 else 4200 + 200 * self.settings.num_workers
         batch.nbytes += nbytes
         self._bytes += nbytes
         while self._bytes > self._max_bytes and len(self._batches) > 1:
