@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from .errors import WorkloadError
 
 SAMPLE_SECONDS = 0.1
 
@@ -25,6 +28,7 @@ def call(function: Callable[..., Any], *args: Any, measure_memory: bool = False)
     if "forkserver" in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context("forkserver")  # a plain fork would break CUDA
         context.set_forkserver_preload([function.__module__, "torch._dynamo"])  # slow to import
+    vars(sys.modules["__main__"]).setdefault("__spec__", None)  # IPython's %reset deletes it
     ours, theirs = context.Pipe()
     method = multiprocessing.get_start_method(allow_none=True)
     process = context.Process(target=_serve, args=(theirs, method, function, args))
@@ -58,7 +62,7 @@ def _serve(pipe: Connection, method: str | None, function: Callable[..., Any], a
     try:
         pipe.send((function(*args), None))
     except Exception as error:
-        is_ours = type(error) is ValueError and str(error).startswith(("workload ", "The "))
+        is_ours = isinstance(error, WorkloadError)
         pipe.send((None, str(error) if is_ours else traceback.format_exc()))
     watcher.join()  # the caller measures and ends this process and its children
 

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from ..events import stage
+from .errors import WorkloadError
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 SOURCES = "astronaut", "chelsea", "coffee", "hubble_deep_field", "retina", "rocket"  # CC0 or PD
@@ -43,7 +44,7 @@ def _make_photos(folder: Path) -> None:
     try:
         import skimage.data
     except ImportError:
-        raise ValueError(
+        raise WorkloadError(
             "The sample photos need scikit-image. Install it, or pass your own folder as data_dir."
         ) from None
     sources = [Image.fromarray(getattr(skimage.data, name)()) for name in SOURCES]

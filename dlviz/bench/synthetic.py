@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..events import stage
+from .errors import WorkloadError
 
 
 def compute(seconds: float) -> None:
@@ -118,5 +119,5 @@ def _h5py() -> Any:
     try:
         import h5py
     except ImportError:
-        raise ValueError("The hdf5 workload needs h5py: pip install h5py") from None
+        raise WorkloadError("The hdf5 workload needs h5py: pip install h5py") from None
     return h5py

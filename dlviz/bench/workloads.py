@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 from .._common import machine
 from ..batching import BatchIndexed
 from . import models, photos
+from .errors import WorkloadError
 from .models import Step
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
 
@@ -141,25 +142,27 @@ def _custom(name: str, request: WorkloadOptions) -> Workload:
     try:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
+        raise WorkloadError(
             f"workload {name!r} cannot be imported: {error}. Its module must be installed, or in "
             "the working directory."
         ) from error
     made = factory(request.device)
     if not (isinstance(made, tuple) and len(made) in (2, 3) and all(map(callable, made[1:]))):
-        raise ValueError(
+        raise WorkloadError(
             f"workload {name!r} must return (dataset, step) or (dataset, step, collate_fn), but "
             f"returned {type(made).__name__}."
         )
     dataset, step, *collate_fn = made
     is_plain = not isinstance(dataset, (IterableDataset, DataLoader, BatchIndexed))
     if not (is_plain and hasattr(dataset, "__len__") and len(dataset)):
-        raise ValueError(
+        raise WorkloadError(
             f"workload {name!r} must return a plain dataset with a length above 0, so that each "
             f"loader can be built on it, but returned a {type(dataset).__name__}."
         )
     if request.scale > 1:
-        raise ValueError(f"workload {name!r} has a dataset of its own, so scale can be at most 1.")
+        raise WorkloadError(
+            f"workload {name!r} has a dataset of its own, so scale can be at most 1."
+        )
     kind = _IndexedBatches if getattr(dataset, "__getitems__", None) else _Indexed
     numbered = kind(dataset, request.count(len(dataset)))
     collate = functools.partial(_collate_apart, *collate_fn) if collate_fn else default_collate

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,13 @@ def test_the_users_own_workload(tmp_path):
     assert tuple(row.loader for row in Results.load(path).rows()) == names
     done = bench("--workload=mine:mkae", cwd=tmp_path, check=False)
     assert done.stderr.startswith("workload 'mine:mkae' cannot be imported")
+
+
+def test_a_users_error_keeps_its_traceback_even_after_a_reset(monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__spec__")
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+    with pytest.raises(RuntimeError, match=r"(?s)^Traceback.*ValueError: The labels are wrong"):
+        isolation.call(exec, "raise ValueError('The labels are wrong')")
 
 
 @pytest.fixture
