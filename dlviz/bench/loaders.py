@@ -52,8 +52,7 @@ def _loader(kind: type, batched: bool = False, **options: Any) -> LoaderFactory:
 
 
 def _sampler_trick(config: LoaderConfig) -> Iterable[Any]:
-    dataset = config.work.dataset
-    batches = BatchSampler(RandomSampler(dataset), config.batch_size, drop_last=False)
+    dataset, batches = config.work.dataset, _batch_sampler(config)
     if config.work.batch_options.get("sort"):
         return DataLoader(
             dataset, None, sampler=_Reiterable(lambda: map(sorted, batches)), **config.options()
@@ -79,9 +78,29 @@ def _collate(config: LoaderConfig) -> Callable[[Any], Any]:
     return collate
 
 
+def _fetch_batch(config: LoaderConfig) -> Callable[[list[int]], Any]:
+    collate = _collate(config)
+    return lambda indices: collate(config.work.fetch(indices))
+
+
+def _batch_sampler(config: LoaderConfig) -> BatchSampler:
+    return BatchSampler(RandomSampler(config.work.dataset), config.batch_size, drop_last=False)
+
+
+def _torchdata_batches(config: LoaderConfig) -> Iterable[Any]:
+    from torchdata import nodes
+
+    indices = nodes.SamplerWrapper(_batch_sampler(config))
+    return nodes.Loader(
+        nodes.ParallelMapper(indices, _fetch_batch(config), config.workers, in_order=False)
+    )
+
+
 def _torchdata(config: LoaderConfig) -> Iterable[Any]:
     from torchdata import nodes
 
+    if config.work.has_cheap_samples:
+        return _torchdata_batches(config)
     dataset = config.work.dataset
     indices = nodes.SamplerWrapper(RandomSampler(dataset))
     samples = nodes.ParallelMapper(indices, dataset.__getitem__, config.workers, in_order=False)
@@ -90,17 +109,31 @@ def _torchdata(config: LoaderConfig) -> Iterable[Any]:
     return nodes.Loader(nodes.Prefetcher(batches, 2 * config.workers))
 
 
-def _spdl(config: LoaderConfig) -> Any:
+def _spdl_loader(config: LoaderConfig, source: Iterable[Any], **stages: Any) -> Any:
     import spdl.dataloader
 
     return spdl.dataloader.DataLoader(
+        source,
+        num_threads=config.workers,
+        buffer_size=2 * config.workers,
+        output_order="completion",
+        **stages,
+    )
+
+
+def _spdl_batches(config: LoaderConfig) -> Any:
+    return _spdl_loader(config, _batch_sampler(config), preprocessor=_fetch_batch(config))
+
+
+def _spdl(config: LoaderConfig) -> Any:
+    if config.work.has_cheap_samples:
+        return _spdl_batches(config)
+    return _spdl_loader(
+        config,
         RandomSampler(config.work.dataset),
         preprocessor=config.work.dataset.__getitem__,
         aggregator=_collate(config),
         batch_size=config.batch_size,
-        num_threads=config.workers,
-        buffer_size=2 * config.workers,
-        output_order="completion",
     )
 
 
@@ -116,6 +149,8 @@ LOADERS = {
     "dlviz-batch-indexed": _loader(UnorderedLoader, batched=True),
     "torchdata": LoaderFactory(_torchdata, needs_workers=True, package="torchdata"),
     "spdl": LoaderFactory(_spdl, needs_workers=True, package="spdl"),
+    "torchdata-batches": LoaderFactory(_torchdata_batches, needs_workers=True, package="torchdata"),
+    "spdl-batches": LoaderFactory(_spdl_batches, needs_workers=True, package="spdl"),
 }
 DEFAULT_LOADERS = (
     "torch",

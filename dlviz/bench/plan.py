@@ -112,7 +112,8 @@ def _loaders(value: Any) -> tuple[list[str], bool]:
                 f"loaders must be auto, all, or some of {', '.join(LOADERS)}, but has {name!r}."
             )
         if not is_installed(name):
-            raise ValueError(f"loaders has {name}, which is not installed: pip install {name}")
+            package = LOADERS[name].package
+            raise ValueError(f"loaders has {name}, which is not installed: pip install {package}")
     return names, True
 
 

@@ -50,6 +50,17 @@ class Workload:
     step_seconds: float = 0  # if it is known beforehand
     is_synthetic: bool = True
 
+    @property
+    def has_cheap_samples(self) -> bool:
+        """Say whether handing one sample to a thread would cost more than loading it."""
+        return isinstance(self.dataset, (Ready, OnDisk, TensorDataset))
+
+    def fetch(self, indices: list[int]) -> Any:
+        """Return a batch's samples as `DataLoader` fetches them, before it collates."""
+        if getitems := getattr(self.dataset, "__getitems__", None):
+            return getitems(indices)
+        return [self.dataset[index] for index in indices]
+
     def takes_batches(self) -> bool:
         try:
             next(iter(DataLoader(BatchIndexed(self.dataset, **self.batch_options), 3)))

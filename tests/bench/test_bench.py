@@ -159,6 +159,15 @@ def test_every_workload_runs(workload, in_this_process, monkeypatch):
     assert len(before_and_after(plan, results)) == 2
 
 
+@pytest.mark.parametrize("peer", ["torchdata", "spdl"])
+@pytest.mark.parametrize(("workload", "scale"), [("tiny", 0.01), ("forum", 0.001)])
+def test_peers_deliver_every_sample(peer, workload, scale, tmp_path):
+    pytest.importorskip({"torchdata": "torchdata.nodes", "spdl": "spdl.dataloader"}[peer])
+    for name in peer, f"{peer}-batches":
+        found, _ = trial.run(Plan.read("cpu", workload, scale=scale), tmp_path, name, 2, 0)
+        assert found["later"]["seconds"] > 0  # and the run has counted its samples
+
+
 def test_an_interrupted_sweep_keeps_what_it_has_finished(in_this_process, tmp_path):
     path = tmp_path / "run.json"
     with pytest.raises(KeyboardInterrupt):
