@@ -27,7 +27,7 @@ def main() -> int:
     add("--device", help="auto (the default), cpu, cuda, cuda:1, mps, ...")
     add("--data-dir", help="your own folder of images, for the photos workload")
     add("--loaders", nargs="+", help=f"auto (the default), all, or some of {', '.join(LOADERS)}")
-    add("--workers", nargs="+", help="such as 0,2,4 (default: the workload's own)")
+    add("--workers", nargs="+", help="such as 0,2,4, or sweep (default: the workload's own)")
     add("--batch-size", help="default: the workload's own")
     add("--repeats", help="timed runs of each loader (default: 3)")
     add("--scale", help="times the workload's usual number of samples (default: 1)")

@@ -11,21 +11,18 @@ from typing import Any
 
 import torch
 
-from .._common.batches import fields_of, rebuild
+from .._common.checks import available_device
 
 
 def find(name: Any) -> torch.device:
-    present = torch.accelerator.current_accelerator(check_available=True)
     name = str(name).strip().lower()
     if name == "auto":
-        return torch.device(present.type if present else "cpu")
-    count = torch.accelerator.device_count() if present else 0
-    choices = ["auto", "cpu", *(f"{present}:{index}" for index in range(count))]
-    with contextlib.suppress(RuntimeError):
-        device = torch.device(name)
-        if device.type == "cpu" or f"{device.type}:{device.index or 0}" in choices:
-            return device
-    raise ValueError(f"device {name!r} is not on this machine. Choose from {', '.join(choices)}.")
+        present = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        name = present.type if present else "cpu"
+    device = available_device(name)
+    if device.type == "meta":
+        raise ValueError(f"device {name!r} computes nothing, so it cannot be timed. Use auto.")
+    return device
 
 
 def describe(device: torch.device) -> str:
@@ -42,13 +39,9 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def move(batch: Any, device: torch.device) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
-    fields = fields_of(batch)
-    return rebuild(batch, {k: move(v, device) for k, v in fields.items()}) if fields else batch
+def memory_bytes(device: torch.device) -> int:
+    """Return a CUDA device's memory."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def synchronize(device: torch.device) -> None:

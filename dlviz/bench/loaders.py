@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -20,7 +21,11 @@ class LoaderConfig(NamedTuple):
     work: Workload
     workers: int
     batch_size: int
-    pin: bool
+    device: torch.device
+
+    @property
+    def pin(self) -> bool:
+        return self.device.type == "cuda"
 
     def options(self) -> dict[str, Any]:
         keep = self.workers > 0
@@ -34,6 +39,7 @@ class LoaderFactory(NamedTuple):
     needs_workers: bool = False  # to differ from another loader
     needs_batches: bool = False  # a dataset that takes a batch of indices
     package: str = ""  # for a peer
+    needs_accelerator: bool = False  # to differ from another loader
 
 
 def _loader(kind: type, batched: bool = False, **options: Any) -> LoaderFactory:
@@ -49,6 +55,17 @@ def _loader(kind: type, batched: bool = False, **options: Any) -> LoaderFactory:
         )
 
     return LoaderFactory(build, bool(options), batched)
+
+
+def _on_device(config: LoaderConfig) -> Iterable[Any]:
+    return UnorderedLoader(
+        config.work.dataset,
+        config.batch_size,
+        shuffle=True,
+        collate_fn=config.work.collate_fn,
+        device=config.device,
+        **config.options(),
+    )
 
 
 def _sampler_trick(config: LoaderConfig) -> Iterable[Any]:
@@ -144,6 +161,7 @@ LOADERS = {
     "sampler-trick": LoaderFactory(_sampler_trick, needs_batches=True),
     "batch-indexed": _loader(DataLoader, batched=True),
     "dlviz": _loader(UnorderedLoader),
+    "dlviz-device": LoaderFactory(_on_device, needs_accelerator=True),
     "dlviz-ordered": _loader(UnorderedLoader, in_order=True),
     "dlviz-shallow": _loader(UnorderedLoader, in_order=True, prefetch_factor=2),
     "dlviz-batch-indexed": _loader(UnorderedLoader, batched=True),
@@ -157,6 +175,7 @@ DEFAULT_LOADERS = (
     "torch-unordered",
     "batch-indexed",
     "dlviz",
+    "dlviz-device",
     "dlviz-ordered",
     "torchdata",
     "spdl",

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .resnet import resnet50
+
 Step = Callable[[Any], object]
 ENTITIES = 20_000
 
@@ -38,6 +40,27 @@ def convnet_step(device: torch.device) -> Step:
         return nn.functional.cross_entropy(model(photos / 255), turned)
 
     return _training(model, loss)
+
+
+def resnet_step(device: torch.device) -> Step:
+    """Train ResNet-50 in mixed precision, on arbitrary labels. Nothing waits for the device."""
+    model = resnet50().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    scaler = torch.amp.GradScaler(device.type, enabled=lacks_bfloat16)
+
+    def step(photos: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16 if lacks_bfloat16 else torch.bfloat16):
+            scores = model(photos.contiguous(memory_format=torch.channels_last) / 255)
+        labels = torch.arange(len(scores), device=device) % scores.shape[1]
+        loss = nn.functional.cross_entropy(scores.float(), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.detach()
+
+    return step
 
 
 def make_triples(count: int) -> torch.Tensor:

@@ -30,6 +30,7 @@ class Plan:
     repeats: int
     scale: float
     output: str | None
+    sweeps_workers: bool = False  # a quarter, a half and all of the workload's own number
 
     @classmethod
     def read(
@@ -50,7 +51,8 @@ class Plan:
                 f"workload must be one of {', '.join(WORKLOADS)}, or package.module:function, "
                 f"but is {workload!r}."
             )
-        counts = [] if _is_auto(workers) else _words(workers) or [workers]
+        sweeps = [word.lower() for word in _words(workers)] == ["sweep"]
+        counts = [] if sweeps or _is_auto(workers) else _words(workers) or [workers]
         return cls(
             str(devices.find(device)),
             workload,
@@ -61,6 +63,7 @@ class Plan:
             _whole("repeats", repeats, 1),
             _scale(scale),
             _output(output, workload),
+            sweeps,
         )
 
 

@@ -45,6 +45,7 @@ MACHINE = {"device": TEXT, "cores": ([float, int], 0.001, 2**16)} | dict.fromkey
 PARAMETERS = {"workload": TEXT, "samples": COUNT, "batch_size": POSITIVE, "repeats": POSITIVE}
 RUN = {"loader": TEXT, "workers": COUNT, "round": COUNT}
 TIMED = {"first": PART, "later": PART, "peak_bytes": BYTES, "device_bytes": BYTES}
+LIMIT = dict.fromkeys(["steps", "copies", "loading"], SECONDS)  # optional, in a run
 EPOCH = {"seconds": ([float, int], 1e-9, 1e9), "waiting": SECONDS, "busy": SECONDS}
 
 
@@ -95,8 +96,8 @@ class Results:
             "batch_size": info.batch_size,
             "samples": info.samples,
         }
-        del parameters["loaders_are_named"], parameters["output"]
-        limits = {str(workers): seconds for workers, seconds in info.limits.items()}
+        del parameters["loaders_are_named"], parameters["output"], parameters["sweeps_workers"]
+        limits = {str(workers): max(parts) for workers, parts in info.limits.items()}
         return cls(time.strftime("%Y-%m-%d"), hardware, versions, parameters, limits)
 
     def save(self, output: str | None, *, is_first: bool = False) -> None:
@@ -191,6 +192,9 @@ class Results:
         for row in [{name: name for name in columns}, *table]:
             texts = (f"{row[n]:{'<' if n == 'loader' else '>'}{widths[n]}}" for n in columns)
             lines.append("  ".join(texts))
+        for workers, parts in {r["workers"]: r["limit"] for r in self.runs if "limit" in r}.items():
+            alone = ", ".join(f"{name} {parts[name]:.2f}" for name in LIMIT if parts[name])
+            lines.append(f"limit with {plural(workers, 'worker')}: the largest of {alone}")
         failures = {(r["loader"], r["workers"]): r["error"] for r in self.runs if "error" in r}
         lines += [f"{name} with {n} workers failed: {why}" for (name, n), why in failures.items()]
         return printable("\n".join(lines))
@@ -207,6 +211,9 @@ def _check(whole: dict[str, Any]) -> None:
         check_fields(run, RUN | ({"error": TEXT} if "error" in run else TIMED))
         for epoch in () if "error" in run else ("first", "later"):
             check_fields(run[epoch], EPOCH)
+        if "limit" in run:
+            check_fields(run, {"limit": PART})
+            check_fields(run["limit"], LIMIT)
         check_fields(limits, {f"limits[{run['workers']}]": ([float, int, NONE], 0, 1e9)})
 
 

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .._common.text import plural
 from ..timeline.record import Timeline
 from . import isolation, trial
+from .limits import Limit
 from .loaders import LOADERS
 from .plan import Plan
 from .results import Results
@@ -25,7 +26,7 @@ def sweep(plan: Plan) -> Results:
         combinations = _combinations(plan, info)
         results = Results.begin(plan, info)
         try:
-            _measure(plan, Path(folder), combinations, results)
+            _measure(plan, Path(folder), combinations, info.limits, results)
         except BaseException:
             if plan.output:
                 print(f"The runs that finished are in {plan.output}.", file=sys.stderr)
@@ -51,6 +52,8 @@ def _combinations(plan: Plan, info: trial.WorkloadInfo) -> list[tuple[str, int]]
     for workers in info.limits:
         for name in plan.loaders:
             factory = LOADERS[name]
+            if factory.needs_accelerator and plan.device == "cpu" and not plan.loaders_are_named:
+                continue
             if factory.needs_batches and not info.takes_batches:
                 if plan.loaders_are_named:
                     raise RuntimeError(
@@ -65,7 +68,11 @@ def _combinations(plan: Plan, info: trial.WorkloadInfo) -> list[tuple[str, int]]
 
 
 def _measure(
-    plan: Plan, scratch: Path, combinations: list[tuple[str, int]], results: Results
+    plan: Plan,
+    scratch: Path,
+    combinations: list[tuple[str, int]],
+    limits: dict[int, Limit],
+    results: Results,
 ) -> None:
     count = len(combinations)
     runs = [
@@ -86,7 +93,8 @@ def _measure(
                 raise RuntimeError(f"{name} with {workers} workers failed.\n{error}") from None
             results.runs.append(run | {"error": str(error).strip().splitlines()[-1]})
         else:
-            results.runs.append(run | found | {"peak_bytes": peak or None})
+            found |= {"peak_bytes": peak or None, "limit": limits[workers]._asdict()}
+            results.runs.append(run | found)
         results.save(plan.output)
     results.complete = True
     results.save(plan.output)

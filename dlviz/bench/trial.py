@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import time
 import warnings
@@ -11,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
+from .._common.batches import to_device
 from ..timeline.record import Timeline
 from ..tracing.trace import trace
-from . import devices, workloads
+from . import devices, limits, workloads
+from .limits import Limit
 from .loaders import LOADERS, LoaderConfig
 from .plan import Plan
 from .synthetic import Waiting
@@ -28,7 +30,7 @@ class WorkloadInfo(NamedTuple):
     device: str
     samples: int
     batch_size: int
-    limits: dict[int, float | None]  # for each number of workers to try
+    limits: dict[int, Limit]  # for each number of workers to try
     takes_batches: bool
 
 
@@ -36,17 +38,19 @@ def _build(plan: Plan, scratch: Path) -> Workload:
     device = torch.device(plan.device)
     if device.type != "cpu" and device.index is not None:
         torch.accelerator.set_device_index(device.index)
-    return workloads.build(
-        plan.workload, WorkloadOptions(device, plan.data_dir, plan.scale, scratch)
-    )
+    most = max(plan.workers, default=None)
+    options = WorkloadOptions(device, plan.data_dir, plan.scale, scratch, most)
+    return workloads.build(plan.workload, options)
 
 
 def describe(plan: Plan, scratch: Path) -> WorkloadInfo:
     work = _build(plan, scratch)
     size = plan.batch_size or work.batch_size
-    limits = {count: work.limit(count, size) for count in plan.workers or [work.workers]}
-    device = devices.describe(torch.device(plan.device))
-    return WorkloadInfo(device, len(work.dataset), size, limits, work.takes_batches())
+    own = {work.workers // 4, work.workers // 2} if plan.sweeps_workers else set()
+    counts, device = plan.workers or sorted({*own, work.workers}), torch.device(plan.device)
+    found = limits.measure(work, device, size, counts)
+    name = devices.describe(device)
+    return WorkloadInfo(name, len(work.dataset), size, found, work.takes_batches())
 
 
 def run(
@@ -57,16 +61,17 @@ def run(
     size = plan.batch_size or work.batch_size
     if work.is_synthetic:
         torch.set_num_threads(1)
-    else:  # the first steps choose kernels and allocate memory, whichever loader feeds them
-        batch = next(iter(DataLoader(work.dataset, size, collate_fn=work.collate_fn)))
-        for _ in range(3):
-            _step(work, batch[1], device)
+    if work.step and not isinstance(work.dataset, Waiting):
+        # The first steps choose kernels and allocate memory, whichever loader feeds them
+        payload = work.payload(size)
+        for _ in range(limits.WARM_UP):
+            _step(work, copy.deepcopy(payload), device)
     torch.zeros(1, pin_memory=device.type == "cuda").to(device)  # opens the device's context
     devices.synchronize(device)
     random.seed(seed)
     torch.manual_seed(seed)
     start = time.perf_counter()
-    loader: Any = LOADERS[name].build(LoaderConfig(work, workers, size, device.type == "cuda"))
+    loader: Any = LOADERS[name].build(LoaderConfig(work, workers, size, device))
     if traced:
         loader = trace(loader)
     found: dict[str, Any] = {"first": _epoch(loader, work, device, start)}
@@ -79,7 +84,7 @@ def run(
 
 def _step(work: Workload, payload: Any, device: torch.device) -> None:
     if device.type != "cpu":
-        payload = devices.move(payload, device)
+        payload = to_device(payload, device)
     if work.step:
         work.step(payload)
 
@@ -91,14 +96,14 @@ def _epoch(
     asked, waiting = start, 0.0
     for indices, payload in loader:
         waiting += time.perf_counter() - asked
-        seen.append(indices.numpy().copy())
+        seen.append(indices.clone())  # reading them now would make the loop wait for a GPU
         with clock.step():
             _step(work, payload, device)
         asked = time.perf_counter()
     waiting += time.perf_counter() - asked
     devices.synchronize(device)
     seconds = time.perf_counter() - start
-    counts = np.bincount(np.concatenate([np.empty(0, int), *seen]), minlength=len(work.dataset))
+    counts = np.bincount(torch.cat(seen).cpu().numpy() if seen else [], minlength=len(work.dataset))
     if (counts != 1).any():
         raise RuntimeError(
             f"{(counts == 0).sum()} samples were lost, {(counts > 1).sum()} repeated"

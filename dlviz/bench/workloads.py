@@ -16,13 +16,19 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from .._common import machine
 from ..batching import BatchIndexed
-from . import models, photos
+from . import devices, models, photos
 from .errors import WorkloadError
 from .models import Step
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
 
 STEP_SECONDS = 0.064  # a little longer than eight workers need for a batch of `tail`
 MAX_PHOTOS = 200  # of a user's folder, for each core
+
+# On CUDA
+MAX_WORKERS = 16  # by default, since each holds whole batches in shared memory
+PHOTOS_PER_WORKER = 1024  # about five seconds of decoding
+MAX_STEPS = 64  # of ResNet-50 in an epoch, which keeps it short on a small card
+RESNET_BATCH_SIZES = (30e9, 256), (14e9, 128), (7e9, 64), (0, 16)  # by the card's bytes
 
 
 class WorkloadOptions(NamedTuple):
@@ -32,9 +38,17 @@ class WorkloadOptions(NamedTuple):
     data_dir: str | None
     scale: float
     scratch: Path
+    most_workers: int | None = None  # if the user chose the numbers to try
 
     def count(self, usual: float) -> int:
         return math.ceil(usual * self.scale)
+
+    def gpu_workers(self) -> int:
+        """Return the most workers to run. By default two cores stay free, to launch and to pin."""
+        if self.most_workers is not None:
+            return self.most_workers
+        cores = math.ceil(machine.usable_cores())
+        return min(max(cores - 2, 2), cores, MAX_WORKERS)
 
 
 @dataclass
@@ -68,27 +82,47 @@ class Workload:
             return False
         return self.collate_fn is default_collate
 
-    def limit(self, workers: int, batch_size: int) -> float | None:
-        """Return the shortest possible epoch: the steps alone, or the loading spread evenly."""
-        if not (workers and isinstance(self.dataset, Waiting)):
-            return None
-        steps = self.step_seconds * math.ceil(len(self.dataset) / batch_size)
-        return max(steps, self.dataset.total_seconds() / workers)
+    def payload(self, size: int) -> Any:
+        """Return the first batch, without its indices."""
+        return self.collate_fn(self.fetch(list(range(min(size, len(self.dataset))))))[1]
 
 
-def _photos(request: WorkloadOptions, train: bool = True) -> Workload:
-    folder, cores = photos.photo_folder(request.data_dir), math.ceil(machine.usable_cores())
+def _photo_names(request: WorkloadOptions, usual: int, most: int) -> tuple[Path, list[str]]:
+    """Repeat the sample photos up to `usual`, or spread at most `most` over the user's own."""
+    folder = photos.photo_folder(request.data_dir)
     names = photos.find_photos(folder)
     if request.data_dir is None:
-        count = request.count(50 * cores if train else 600)
-        names = (names * math.ceil(count / len(names)))[:count]
-    else:
-        count = request.count(min(len(names), MAX_PHOTOS * cores))
-        names = [names[n * len(names) // count] for n in range(count)]
-    if not train:
-        return Workload(photos.Photos(folder, names, 224), 32, 2)
-    step = models.convnet_step(request.device)
-    return Workload(photos.Photos(folder, names, 96), 8, cores, step, is_synthetic=False)
+        count = request.count(usual)
+        return folder, (names * math.ceil(count / len(names)))[:count]
+    count = request.count(min(len(names), most))
+    return folder, [names[n * len(names) // count] for n in range(count)]
+
+
+def _decode(request: WorkloadOptions) -> Workload:
+    most = MAX_PHOTOS * math.ceil(machine.usable_cores())
+    return Workload(photos.Photos(*_photo_names(request, 600, most), 224), 32, 2)
+
+
+def _photos(request: WorkloadOptions) -> Workload:
+    if request.device.type == "cuda":
+        return _resnet_photos(request, devices.memory_bytes(request.device))
+    cores = math.ceil(machine.usable_cores())
+    dataset = photos.Photos(*_photo_names(request, 50 * cores, MAX_PHOTOS * cores), 96)
+    return Workload(dataset, 8, cores, models.convnet_step(request.device), is_synthetic=False)
+
+
+def _resnet_photos(request: WorkloadOptions, device_bytes: int) -> Workload:
+    size = next(size for least, size in RESNET_BATCH_SIZES if device_bytes >= least)
+    workers = request.gpu_workers()
+    count = min(PHOTOS_PER_WORKER * max(workers, 1), MAX_STEPS * size)
+    dataset = photos.Photos(*_photo_names(request, count, count), 224)
+    return Workload(dataset, size, workers, models.resnet_step(request.device), is_synthetic=False)
+
+
+def _feed(request: WorkloadOptions) -> Workload:
+    workers = request.gpu_workers() if request.device.type == "cuda" else 2
+    dataset = Ready(request.count(6 * 256 * max(workers, 1)), 3, 224, 224)
+    return Workload(dataset, 256, workers, lambda images: images.flatten()[::4096].sum())
 
 
 def _triples(request: WorkloadOptions) -> Workload:
@@ -135,8 +169,9 @@ WORKLOADS: dict[str, Callable[[WorkloadOptions], Workload]] = {
     "tail-gpu": functools.partial(_tail, wait=time.sleep),
     "tail-python": functools.partial(_tail, wait=hold_the_gil),
     "flaky": functools.partial(_tail, wait=time.sleep, drift=37),
-    "decode": functools.partial(_photos, train=False),
+    "decode": _decode,
     "big": lambda request: Workload(Ready(request.count(1024), 3, 224, 224), 32, 2),
+    "feed": _feed,
     "tiny": lambda request: Workload(Ready(request.count(50_000), 32), 256, 2),
     "rows": _rows,
     "memmap": functools.partial(_on_disk, name="rows.npy"),

@@ -1,21 +1,22 @@
 """The command line, which needs no Jupyter."""
 
-import collections
 import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
-from dlviz.bench import devices, isolation, photos, trial
+from dlviz.bench import devices, isolation, limits, models, photos, trial
 from dlviz.bench.plan import Plan
+from dlviz.bench.resnet import resnet50
 from dlviz.bench.results import Results
 from dlviz.bench.sweep import before_and_after, sweep
 from dlviz.bench.throughput import plot_throughput
-from dlviz.bench.workloads import WORKLOADS, Workload
+from dlviz.bench.workloads import WORKLOADS, Workload, WorkloadOptions
 from dlviz.viz.figures import png
 from tests.helpers import FIXTURES, python
 
@@ -187,12 +188,67 @@ def test_scale_applies_to_the_users_folder(album, scale, count):
     assert trial.describe(Plan.read("cpu", "decode", album, scale=scale), album).samples == count
 
 
-def test_any_batch_reaches_the_device():
-    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
-    batch = collections.UserDict(x=[torch.ones(1), "name"], packed=packed)
-    moved = devices.move(batch, torch.device("meta"))
-    assert moved["x"][0].is_meta and moved["x"][1] == "name"
-    assert moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu
+def test_resnet_50_has_its_usual_size_and_takes_a_step():
+    assert sum(each.numel() for each in resnet50().parameters()) == 25_557_032
+    step = models.resnet_step(torch.device("cpu"))
+    images = torch.randint(256, (2, 3, 33, 33), dtype=torch.uint8)
+    before, after = step(images), step(images)
+    assert after.isfinite() and after != before
+
+
+@pytest.mark.parametrize(
+    ("cores", "card", "most", "expected"),
+    [
+        (16, 80e9, None, (14_336, 256, 14)),
+        (128, 40e9, None, (16_384, 256, 16)),
+        (2, 15e9, None, (2048, 128, 2)),
+        (16, 8e9, None, (4096, 64, 14)),
+        (16, 80e9, 2, (2048, 256, 2)),
+        (16, 80e9, 0, (1024, 256, 0)),
+    ],
+)
+def test_photos_is_sized_to_the_card_and_the_cores(cores, card, most, expected, monkeypatch):
+    monkeypatch.setattr("dlviz._common.machine.usable_cores", lambda: cores)
+    monkeypatch.setattr(devices, "memory_bytes", lambda _: card)
+    monkeypatch.setattr(models, "resnet_step", lambda _: print)
+    work = WORKLOADS["photos"](WorkloadOptions(torch.device("cuda"), None, 1, Path(), most))
+    assert (len(work.dataset), work.batch_size, work.workers) == expected
+    assert work.payload(2).shape == (2, 3, 224, 224)
+
+
+def test_the_limit_times_each_part_alone(monkeypatch):
+    now = [0.0]
+
+    def spend(seconds, result=None):
+        now[0] += seconds
+        return result
+
+    class Samples:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return spend(0.5, (int(index), torch.ones(1)))
+
+    clock = SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0] / 2)
+    monkeypatch.setattr(limits, "time", clock)
+    monkeypatch.setattr(limits, "to_device", lambda batch, _: spend(0.25, batch))
+    monkeypatch.setattr(devices, "synchronize", lambda _: None)
+    monkeypatch.setattr("dlviz._common.machine.usable_cores", lambda: 2)
+    work = Workload(Samples(), 4, 0, lambda _: spend(1))
+    found = limits.measure(work, torch.device("meta"), 4, [0, 2, 8])
+    assert found == {0: (5, 1.25, 10), 2: (5, 1.25, 5), 8: (5, 1.25, 2.5)}
+
+
+def test_a_sweep_of_workers_with_the_device_contender(in_this_process, tmp_path):
+    path = tmp_path / "run.json"
+    sweep(Plan.read("cpu", "tiny", None, "dlviz-device", "sweep", None, 1, 0.01, path))
+    results = Results.load(path)
+    assert [row.workers for row in results.rows()] == [0, 1, 2]
+    assert "/limit" in repr(results) and "limit with 2 workers" in repr(results)
+    path.write_text(path.read_text().replace('"copies": 0.0', '"copies": "none"'))
+    with pytest.raises(ValueError, match="damaged: copies must be"):
+        Results.load(path)
 
 
 def test_the_sample_photos():
