@@ -53,10 +53,11 @@ def _step_and_copy_seconds(work: Workload, device: torch.device, size: int) -> t
         payload = pin_memory(payload)
     moving = 0.0 if device.type == "cpu" else _seconds(lambda: to_device(payload, device), device)
     step, batch = work.step, to_device(payload, device)
-    # A shallow copy, since a step may pop the labels from its batch
-    return _seconds(
-        lambda: step(batch if torch.is_tensor(batch) else copy.copy(batch)), device
-    ) if step else 0.0, moving
+    if step is None:
+        return 0.0, moving
+    # A step may pop the labels from its batch, so each gets a container of its own
+    fresh = (lambda: batch) if torch.is_tensor(batch) else (lambda: copy.copy(batch))
+    return _seconds(lambda: step(fresh()), device), moving
 
 
 def _seconds(action: Callable[[], object], device: torch.device) -> float:
