@@ -97,7 +97,9 @@ class Results:
             "samples": info.samples,
         }
         del parameters["loaders_are_named"], parameters["output"], parameters["sweeps_workers"]
-        limits = {str(workers): max(parts) for workers, parts in info.limits.items()}
+        limits: dict[str, float | None] = {
+            str(workers): max(parts) for workers, parts in info.limits.items()
+        }
         return cls(time.strftime("%Y-%m-%d"), hardware, versions, parameters, limits)
 
     def save(self, output: str | None, *, is_first: bool = False) -> None:
