@@ -31,11 +31,12 @@ COLUMNS = {
     # One call to the dataset, which returned `count` samples
     "samples": row_type("batch worker key count early", "start end cpu"),
     "stages": row_type("sample name notes", "start end"),
-    # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`
+    # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`.
+    # During that step, the loop may have been away in another loader, as for validation.
     "batches": row_type(
         "epoch number worker nbytes",
         "collated ready collate_cpu asked got done wait_cpu step_cpu device_start device_end "
-        "pin_start pin_end copy_start copy_end",
+        "pin_start pin_end copy_start copy_end away_start away_end",
     ),
 }
 
@@ -70,6 +71,10 @@ class Settings:
     stream: bool = False  # an IterableDataset
     cores: float = within(1, 0.001, 2**16)
     rank: int = within(0, 0, 2**31)
+    world_size: int = within(1, 1, 2**31)
+    label: str = ""  # the dataset, and the line that made the loader
+    machine: str = ""  # the system, and the versions of Python and torch
+    incomplete: str = ""  # why loads are missing from the record, if they are
     device: str = ""  # the GPU's name, if its work was timed
     simulated: bool = False
     pin_memory: bool | None = None  # None if unknown, as is the next
@@ -112,6 +117,11 @@ class Tables:
 def lengths(table: np.ndarray, start: str = "start", end: str = "end") -> np.ndarray:
     """Return each row's seconds, with 0 for what never happened."""
     return np.nan_to_num(table[end] - table[start])
+
+
+def step_seconds(batches: np.ndarray) -> np.ndarray:
+    """Return the length of each batch's training step."""
+    return lengths(batches, "got", "done") - lengths(batches, "away_start", "away_end")
 
 
 def total_until(times: np.ndarray, starts: np.ndarray, ends: np.ndarray, rates: Any = 1.0) -> Any:

@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ...._common import machine
-from .shared_file import SharedFile
+from ...._common.shared_file import SharedFile
 
 FREE, LENT = 0, -1  # owners that are not tasks
 ALIGNMENT = 64  # a cache line

@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
+from ...._common.shared_file import SharedFile
 from ....events import WorkerStarted
 from ...failure import Failure
 from ...fetch import LIMIT, SINCE
@@ -20,7 +21,6 @@ from ..base import POLL_SECONDS
 from . import serialization, worker
 from .payload import WorkerPayload
 from .queue import AWAKE_SECONDS
-from .shared_file import SharedFile
 
 HINTS = {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a crash in C code)"}
 OUR_CODE = str(Path(__file__).parents[3]) + os.sep

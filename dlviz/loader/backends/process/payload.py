@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import torch
 
-from .shared_file import SharedFile
+from ...._common.shared_file import SharedFile
 
 _by_number: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ...._common import machine
+from ...._common.shared_file import SharedFile
 from ...fetch import STOP
 from ...scheduler import Limits, Task, TaskTable
 from .arena import MAX_INLINE_BYTES
-from .shared_file import SharedFile
 
 # These follow the fetcher's status, in each worker's cache line of 8 numbers.
 ASLEEP, AWAKE_SECONDS = STOP + 1, STOP + 2

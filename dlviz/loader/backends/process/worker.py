@@ -22,6 +22,7 @@ from torch.utils.data._utils import worker as torch_worker  # no public way to s
 from ...._common import datasets
 from ...._common.generators import seed_globals
 from ...._common.machine import MiB
+from ...._common.shared_file import SharedFile
 from ...failure import Failure
 from ...fetch import STOP, WHOLE, Fetcher, Job, Result
 from .arena import SharedArena
@@ -29,7 +30,6 @@ from .packer import BatchPacker
 from .payload import WorkerPayload
 from .queue import ASLEEP, AWAKE_SECONDS, SharedTaskQueue
 from .serialization import dumps, loads
-from .shared_file import SharedFile
 
 WAKE = b""
 DUMP_STACK = getattr(signal, "SIGRTMAX", None)  # the usual signals belong to the user

@@ -17,7 +17,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-from ...._common.machine import GiB
+from .machine import GiB
 
 
 class SharedFile:
