@@ -24,7 +24,7 @@ QUARTER_NS = 7_889_238 * 10**9  # torch's profiler counts from the last multiple
 
 OTHER_FORMATS = {
     "html htm png jpg jpeg svg pdf webp gif mp4 webm": (
-        "For HTML, show animate(timeline) in a notebook and export that. For a picture, use "
+        'For HTML, use animate(timeline).save("run.html"). For a picture, use '
         'gantt(timeline).savefig("run.png") or animate(timeline).save("run.gif").'
     ),
     "csv tsv parquet feather xlsx": 'For a table, use timeline.to_frame().to_csv("run.csv").',

@@ -25,7 +25,8 @@ def animate(timelines: Timeline | Mapping[str, Timeline]) -> Player:
         timelines: One `Timeline`, or a dict from label to timeline.
 
     Returns:
-        A Jupyter widget. Its `.save("run.gif")` writes a GIF.
+        A Jupyter widget. Its `.save("run.gif")` writes a GIF, and `.save("run.html")` a page
+        that plays with no kernel or network.
 
     Example:
         >>> from dlviz import animate, simulate

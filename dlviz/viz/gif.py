@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import os
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from ..timeline.files import output_path
 from . import charts
 from .scene import Panel
 
 FRAME_MS, HOLD_MS = 100, 2500  # how long each frame shows, and the last one
 
 
-def save(panels: list[Panel], path: str | os.PathLike[str], seconds: float) -> None:
+def save(panels: list[Panel], path: Path, seconds: float) -> None:
     """Draw the chart with and without its bars, and wipe from one to the other."""
     from tqdm.auto import tqdm
 
-    path = output_path(path)
-    if path.suffix.lower() != ".gif":
-        raise ValueError(f"An animation is saved as a GIF, so {str(path)!r} must end in .gif.")
     ax = charts.new_axes(panels)
     figure = charts.draw(panels, ax)
 

@@ -1,8 +1,9 @@
 // The Gantt player. The bars are painted once into an off-screen canvas, and a frame copies the
 // part before the playhead, so playing costs the same for any number of bars.
 // Labels and tooltips come from users' data: they go through textContent and fillText only.
+// This is a plain script: the widget calls `mount`, and a saved page calls `mountEmbedded`.
 
-const LEFT = 92, RIGHT = 10, TITLE = 26, ROW = 20, AXIS = 24;
+const LEFT = 92, RIGHT = 10, TITLE_GAP = 10, ROW = 20, AXIS = 24;
 const SPEEDS = [0.001, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 100, 1000, 10000, 100000];
 const MAX_ZOOM = 12; // doublings
 const ALWAYS_VISIBLE = ["slow sample", "started early"];
@@ -10,6 +11,10 @@ const ALWAYS_VISIBLE = ["slow sample", "started early"];
 const STYLE = `
 .dlviz { position: relative; width: 100%; font: 13px var(--jp-ui-font-family, sans-serif);
   color: var(--jp-ui-font-color1, CanvasText); }
+.dlviz-chart { position: relative; }
+.dlviz-title { position: absolute; left: 0; right: 0; line-height: 16px; overflow-wrap: anywhere; }
+.dlviz-title b:not(:empty) { margin-right: 8px; }
+.dlviz-controls { position: sticky; bottom: 0; padding: 4px 0; background: var(--jp-layout-color0, Canvas); }
 .dlviz canvas { display: block; width: 100%; touch-action: pan-y; }
 .dlviz-row { display: flex; flex-wrap: wrap; gap: 4px 12px; align-items: center; margin: 4px 0; }
 .dlviz-row label { display: flex; gap: 4px; align-items: center; }
@@ -37,16 +42,23 @@ function span(seconds) {
 class Chart {
   constructor({ runs, kinds }) {
     Object.assign(this, { runs, kinds, end: Math.max(1e-6, ...runs.map((run) => run.end)) });
+    Object.assign(this, { from: 0, to: this.end, width: null });
+    this.layer = document.createElement("canvas");
+  }
+
+  // Put each run's rows under its title, whose height depends on how it wraps at this width.
+  layout(width, titles) {
+    const workerRows = this.runs.length > 4 ? 3 : 12; // more workers share the height of this many
     let y = 0;
-    for (const run of runs) {
-      y += TITLE;
+    for (const [at, run] of this.runs.entries()) {
+      titles[at].style.top = `${y + TITLE_GAP - 2}px`;
+      y += titles[at].offsetHeight + TITLE_GAP;
       run.bands = run.rows.map((_, row) => {
-        const height = row < run.loop ? ROW * Math.min(1, 12 / run.loop) : ROW;
+        const height = row < run.loop ? ROW * Math.min(1, workerRows / run.loop) : ROW;
         return { top: (y += height) - height, height };
       });
     }
-    Object.assign(this, { height: y + AXIS, from: 0, to: this.end, width: 0 });
-    this.layer = document.createElement("canvas");
+    Object.assign(this, { height: y + AXIS, width, painted: false });
   }
 
   x(time) {
@@ -124,16 +136,11 @@ class Chart {
 
   paintLabels(pen, run, now, head) {
     const top = run.bands[0].top, last = run.bands.at(-1);
-    Object.assign(pen, { font: "bold 13px sans-serif", textAlign: "left" });
-    pen.fillText(run.title, 0, top - 10);
-    const indent = run.title ? pen.measureText(run.title).width + 12 : 0;
-    pen.font = "13px sans-serif";
-    pen.fillText(run.headline, indent, top - 10, this.width - indent);
     Object.assign(pen, { font: "11px sans-serif", textAlign: "right" });
-    const every = Math.ceil(ROW / run.bands[0].height);
+    const areThin = run.bands[0].height < 12; // too thin for a label each
+    if (areThin) pen.fillText(`${run.loop} workers`, LEFT - 8, (top + run.bands[run.loop].top) / 2);
     run.rows.forEach((name, row) => {
-      const shown = row >= run.loop || (row % every === 0 && row + every <= run.loop);
-      if (shown) pen.fillText(name, LEFT - 8, run.bands[row].top + ROW / 2);
+      if (row >= run.loop || !areThin) pen.fillText(name, LEFT - 8, run.bands[row].top + run.bands[row].height / 2);
     });
     if (now >= run.end || head < LEFT || now > this.to) return;
     pen.fillRect(head, top, 1, last.top + last.height - top);
@@ -177,14 +184,16 @@ class Chart {
 }
 
 function build(el) {
-  const root = add(el, "div", { className: "dlviz" });
+  const root = add(el, "div", { className: "dlviz tex2jax_ignore mathjax_ignore" });
   add(root, "style", { textContent: STYLE });
   const legend = add(root, "div", { className: "dlviz-row" });
-  const canvas = add(root, "canvas", { role: "img" });
-  const bar = add(root, "div", { className: "dlviz-row" });
+  const area = add(root, "div", { className: "dlviz-chart" }), titles = add(area, "div");
+  const canvas = add(area, "canvas", { role: "img" });
+  const bar = add(root, "div", { className: "dlviz-row dlviz-controls" });
+  bar.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
   const slider = (name, max) => ({ type: "range", className: `dlviz-${name}`, ariaLabel: name, min: 0, max, step: "any", value: 0 });
   return {
-    root, legend, canvas,
+    root, legend, area, titles, canvas,
     play: add(bar, "button", { className: "dlviz-play" }),
     scrub: add(bar, "input", slider("scrub", 1)),
     clock: add(bar, "span", { className: "dlviz-time" }),
@@ -194,12 +203,16 @@ function build(el) {
   };
 }
 
-function render({ model, el }) {
-  const { root, legend, canvas, play, scrub, clock, speed, zoom, tip } = build(el);
+// Show a scene, given as JSON, in `el`. `load` then replaces the scene, and `close` ends the player.
+function mount(el, json, autoplay) {
+  const { root, legend, area, titles, canvas, play, scrub, clock, speed, zoom, tip } = build(el);
   let chart, now, frame = null;
 
   function paint() {
-    if (chart.width !== root.clientWidth) Object.assign(chart, { width: root.clientWidth, painted: false });
+    if (chart.width !== root.clientWidth) {
+      chart.layout(root.clientWidth, titles.children);
+      canvas.style.height = `${chart.height}px`;
+    }
     if (chart.width > LEFT + RIGHT) chart.paint(canvas, now, getComputedStyle(root).color);
     play.textContent = frame === null ? "Play" : "Pause";
     scrub.value = now / chart.end;
@@ -237,11 +250,17 @@ function render({ model, el }) {
     paint();
   }
 
-  function load() {
-    const scene = JSON.parse(model.get("scene"));
+  function load(json) {
+    const scene = JSON.parse(json);
     pause();
     chart = new Chart(scene);
-    [now, zoom.value, canvas.style.height] = [chart.end, 0, `${chart.height}px`];
+    [now, zoom.value] = [chart.end, 0];
+    titles.replaceChildren();
+    for (const run of chart.runs) {
+      const title = add(titles, "div", { className: "dlviz-title" });
+      add(title, "b", { textContent: run.title });
+      title.append(" ", run.headline);
+    }
     canvas.ariaLabel = chart.runs.map((run) => `${run.title} ${run.headline}`).join("; ");
     const ideal = chart.end / scene.playSeconds, off = (n) => Math.abs(Math.log(n / ideal));
     const best = SPEEDS.reduce((a, b) => (off(b) < off(a) ? b : a));
@@ -265,37 +284,54 @@ function render({ model, el }) {
     zoom.value = +zoom.value - event.deltaY / 200;
     zoomAbout(chart.time(event.offsetX));
   };
-  canvas.onpointerleave = () => (tip.hidden = true);
+  canvas.onpointerleave = (event) => (tip.hidden ||= event.pointerType !== "touch");
+  canvas.onclick = showTip; // a finger cannot hover
   canvas.onpointermove = (event) => {
     if (event.buttons === 1) {
       chart.view(chart.time(LEFT - event.movementX), chart.to - chart.from);
       paint();
     }
+    showTip(event);
+  };
+
+  function showTip(event) {
     tip.textContent = event.buttons ? "" : chart.tip(event.offsetX, event.offsetY, now);
     tip.hidden = !tip.textContent;
     const x = event.offsetX + (event.offsetX > chart.width / 2 ? -12 - tip.offsetWidth : 12);
-    const y = Math.min(canvas.offsetTop + event.offsetY + 12, root.offsetHeight - tip.offsetHeight);
+    const y = Math.min(area.offsetTop + event.offsetY + 12, root.offsetHeight - tip.offsetHeight);
     Object.assign(tip.style, { left: `${x}px`, top: `${Math.max(y, 0)}px` });
-  };
+  }
 
-  load();
-  model.on("change:scene", load);
+  load(json);
   const resized = new ResizeObserver(paint), themed = new MutationObserver(paint);
-  resized.observe(root);
+  resized.observe(legend); // as wide as the chart, whose own height changes when it is laid out
   themed.observe(document.body, { attributes: true });
+  const scheme = matchMedia("(prefers-color-scheme: dark)");
+  scheme.onchange = paint;
   // Play once, when the chart first comes into view.
   const seen = new IntersectionObserver(([entry]) => {
     if (!entry.isIntersecting) return;
     seen.disconnect();
     const reducedMotion = matchMedia("(prefers-reduced-motion: reduce)").matches;
-    if (model.get("autoplay") && !reducedMotion && frame === null && now === chart.end) start();
+    if (autoplay && !reducedMotion && frame === null && now === chart.end) start();
   });
   seen.observe(canvas);
-  return () => {
+
+  function close() {
     pause();
-    model.off("change:scene", load);
+    scheme.onchange = null;
     for (const observer of [resized, themed, seen]) observer.disconnect();
-  };
+  }
+
+  return { load, close };
 }
 
-export default { render };
+// Turn each element that `embed.chart` wrote into a player, once.
+function mountEmbedded() {
+  for (const el of document.querySelectorAll("[data-dlviz-scene]")) {
+    const json = el.dataset.dlvizScene;
+    delete el.dataset.dlvizScene;
+    el.replaceChildren();
+    mount(el, json, true);
+  }
+}

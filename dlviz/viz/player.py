@@ -3,41 +3,55 @@
 from __future__ import annotations
 
 import base64
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
 
-from . import charts, figures, gif
-from .scene import KINDS, Panel
+from ..timeline.files import output_path
+from . import charts, embed, figures, gif
+from .scene import Panel
 
-PLAY_SECONDS = 6.0  # about how long a whole run takes to play
+WIDGET = """
+export default {
+  render({ model, el }) {
+    const player = mount(el, model.get("scene"), model.get("autoplay"));
+    const load = () => player.load(model.get("scene"));
+    model.on("change:scene", load);
+    return () => (model.off("change:scene", load), player.close());
+  },
+};
+"""
 
 
 class Player(anywidget.AnyWidget):
     """The widget that `animate` returns."""
 
-    _esm = Path(__file__).with_name("player.js").read_text(encoding="utf-8")
+    _esm = embed.PLAYER + WIDGET
     scene = traitlets.Unicode().tag(sync=True)  # as one string, which a notebook stores compactly
     autoplay = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, panels: list[Panel], *, autoplay: bool = False) -> None:
         self._panels = panels
-        super().__init__(scene=_encode(panels), autoplay=autoplay)
+        super().__init__(scene=embed.encode(panels), autoplay=autoplay)
 
     def show(self, panels: list[Panel]) -> None:
-        self._panels, self.scene = panels, _encode(panels)
+        self._panels, self.scene = panels, embed.encode(panels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the animation as a GIF.
+        """Write the animation as a GIF, or as a web page that plays with no kernel or network.
 
         Args:
-            path: The file to write, whose name must end in .gif.
+            path: The file to write, whose name must end in .gif or .html.
         """
-        gif.save(self._panels, path, PLAY_SECONDS)
+        path = output_path(path)
+        if embed.is_html(path):
+            embed.save(path, "Data loading timeline", embed.chart(self._panels) + embed.script())
+        elif path.suffix.lower() == ".gif":
+            gif.save(self._panels, path, embed.PLAY_SECONDS)
+        else:
+            raise ValueError(f"To save an animation, {str(path)!r} must end in .gif or .html.")
 
     def still(self) -> bytes:
         return figures.png(charts.draw(self._panels, charts.new_axes(self._panels)))
@@ -54,16 +68,3 @@ def with_still(bundle: Any, png: bytes, text: str) -> tuple[dict[str, Any], dict
     """Add a picture to a widget's output, for viewers that have no kernel."""
     data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
     return {**data, "image/png": base64.b64encode(png).decode(), "text/plain": text}, metadata
-
-
-def _encode(panels: list[Panel]) -> str:
-    def rounded(items: list[Any]) -> list[list[Any]]:
-        return [[round(x, 7) if isinstance(x, float) else x for x in item] for item in items]
-
-    plain = [
-        {name: getattr(panel, name) for name in ("title", "headline", "rows", "loop", "end")}
-        | {"bars": rounded(panel.bars), "links": rounded(panel.links)}
-        for panel in panels
-    ]
-    scene = {"runs": plain, "kinds": list(KINDS.items()), "playSeconds": PLAY_SECONDS}
-    return json.dumps(scene, separators=(",", ":"), ensure_ascii=False)
