@@ -1,0 +1,116 @@
+"""Groups timelines into loaders, and ranks what is found about them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .._common.text import shorten
+from ..diagnosis import causes
+from ..diagnosis.diagnose import diagnose
+from ..timeline.record import Timeline
+from ..timeline.tables import lengths
+
+NO_PROBLEM = ("training_step", "too_short")  # causes that come after all others, in this order
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that was found about one loader."""
+
+    cause: str
+    loader: str  # its label
+    evidence: str
+    fix: str
+    gain: float  # how many times faster the loop over this loader would be
+    seconds_saved: float  # by the fix, in the part of the run that was recorded
+    wrong_data: bool = False  # rather than slow data
+
+
+@dataclass(frozen=True)
+class Loader:
+    """One loader of a run, on all of its ranks."""
+
+    label: str
+    ranks: dict[int, Timeline]
+    findings: list[Finding]
+    unchecked: list[str]  # what could not be checked, and why
+
+
+def examine(
+    ranks: Mapping[int, Timeline],
+) -> tuple[list[causes.Finding], list[causes.Finding], list[str]]:
+    """Return why one loader's data is wrong, why it is slow, and what could not be checked."""
+    rank = max(ranks, key=lambda n: ranks[n].wait_fraction * ranks[n].duration)
+    unchecked = [f"Only rank {rank}, which waited longest, was diagnosed."] * (len(ranks) > 1)
+    return [], diagnose(ranks[rank]).findings, unchecked
+
+
+def loaders_of(timelines: Mapping[str, Timeline]) -> list[Loader]:
+    """Return the loaders, starting with the one that has the most important finding."""
+    loaders = [_loader(label, ranks) for label, ranks in _group(timelines).items()]
+    return sorted(loaders, key=lambda loader: min(map(_priority, loader.findings)))
+
+
+def findings_of(loaders: list[Loader]) -> list[Finding]:
+    """Return wrong data first, and then slowness by the seconds that its fix would save."""
+    return sorted((each for loader in loaders for each in loader.findings), key=_priority)
+
+
+def _priority(finding: Finding) -> tuple[bool, int, float]:
+    last = NO_PROBLEM.index(finding.cause) if finding.cause in NO_PROBLEM else -1
+    return not finding.wrong_data, last, -finding.seconds_saved
+
+
+def _group(timelines: Mapping[str, Timeline]) -> dict[str, dict[int, Timeline]]:
+    """A label that comes twice on one rank belongs to two loaders, so the second is numbered."""
+    groups: dict[str, dict[int, Timeline]] = {}
+    for key, timeline in timelines.items():
+        settings, number = timeline._tables.settings, 1
+        label = name = shorten(settings.label or str(key), 200) or "loader"
+        while settings.rank in groups.setdefault(label, {}):
+            number += 1
+            label = f"{name} #{number}"
+        groups[label][settings.rank] = timeline
+    return {label: dict(sorted(ranks.items())) for label, ranks in groups.items()}
+
+
+def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
+    used = with_batches(ranks)
+    if not used:
+        nothing = "This loader delivered no batch.", "Let the run go on for longer."
+        return Loader(label, ranks, [Finding("too_short", label, *nothing, 1.0, 0.0)], [])
+    wrong, slow, unchecked = examine(used)
+    seconds = max(map(_own_seconds, used.values()))
+    findings = []
+    for each in [*wrong, *slow]:
+        gain = float(each.gain)
+        saved = seconds * (1 - 1 / max(gain, 1))
+        findings.append(
+            Finding(each.cause, label, each.evidence, each.fix, gain, saved, each in wrong)
+        )
+    return Loader(label, ranks, findings, [*_gaps(ranks), *unchecked])
+
+
+def with_batches(ranks: Mapping[int, Timeline]) -> dict[int, Timeline]:
+    return {rank: each for rank, each in ranks.items() if len(each._tables.batches)}
+
+
+def _own_seconds(timeline: Timeline) -> float:
+    """Time inside another loader is not this one's to save."""
+    tables = timeline._tables
+    away = lengths(tables.batches, "away_start", "away_end").sum()
+    return float(lengths(tables.epochs).sum() - away)
+
+
+def _gaps(ranks: dict[int, Timeline]) -> list[str]:
+    """Say what the record leaves out."""
+    tables = [each._tables for each in ranks.values()]
+    reasons = dict.fromkeys(each.settings.incomplete for each in tables)
+    gaps = [f"The record is incomplete: {reason.rstrip('.')}." for reason in reasons if reason]
+    world_size, count = max(each.settings.world_size for each in tables), len(with_batches(ranks))
+    if count < world_size:
+        gaps.append(f"Only {count:,} of {world_size:,} ranks recorded batches of this loader.")
+    if dropped := sum(each.dropped for each in tables):
+        gaps.append(f"{dropped:,} older batches were dropped to bound memory.")
+    return gaps

@@ -1,0 +1,103 @@
+"""`Report`: what is wrong with every loader of a run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from ..timeline.files import output_path
+from ..timeline.record import Timeline
+from . import summary
+from .loaders import Finding, Loader, findings_of, loaders_of
+
+VERSION = 1  # of report.json
+FINDING_KEYS = "cause", "loader", "evidence", "fix", "gain", "seconds_saved", "wrong_data"
+
+
+class Report:
+    """What is wrong with every loader of a run. Print it, save it, or show it in a notebook.
+
+    Timelines that share a label are the ranks of one loader.
+
+    Args:
+        timelines: A dict from label to `Timeline`, or a function that returns the current one.
+
+    Example:
+        >>> from dlviz import simulate
+        >>> from dlviz.report.report import Report
+        >>> Report({"train": simulate([0.01] * 64, batch_size=4)}).findings[0].cause
+        'too_few_workers'
+    """
+
+    def __init__(
+        self, timelines: Mapping[str, Timeline] | Callable[[], Mapping[str, Timeline]]
+    ) -> None:
+        self._source = timelines if callable(timelines) else _checked(timelines).copy
+        self._examined: dict[str, Timeline] = {}
+        self._found: list[Loader] = []
+
+    @property
+    def timelines(self) -> dict[str, Timeline]:
+        """A dict from label to `Timeline`."""
+        return _checked(self._source())
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Wrong data first, and then slowness, by the seconds that the fix would save.
+
+        Each has `.cause`, `.loader`, `.evidence`, `.fix`, `.gain` and `.seconds_saved`.
+        """
+        return findings_of(self._loaders())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which opens with no network, Python or kernel.
+
+        Args:
+            path: The file to write or replace, whose name must end in .html.
+        """
+        from ..viz import embed  # viz loads matplotlib, which `import dlviz` must not
+
+        path = output_path(path)
+        if not embed.is_html(path):
+            raise ValueError(
+                f"A report is saved as a web page, so {str(path)!r} must end in .html. "
+                "For JSON, write report.to_json() to a file."
+            )
+        embed.save(path, "Data loading report", self._repr_html_())
+
+    def to_json(self) -> str:
+        """Return the text of report.json."""
+        loaders = self._loaders()
+        findings = map(asdict, findings_of(loaders))
+        stored = {
+            "version": VERSION,
+            "findings": [{key: each[key] for key in FINDING_KEYS} for each in findings],
+            "loaders": [
+                {"label": each.label, "ranks": list(each.ranks), "unchecked": each.unchecked}
+                for each in loaders
+            ],
+            "summary": summary.text(loaders),
+        }
+        return json.dumps(stored, indent=2) + "\n"
+
+    def __repr__(self) -> str:
+        return summary.text(self._loaders())
+
+    def _repr_html_(self) -> str:
+        from . import page
+
+        return page.render(self._loaders())
+
+    def _loaders(self) -> list[Loader]:
+        """A diagnosis takes a while, so it is kept until the timelines change."""
+        if (timelines := self.timelines) != self._examined:
+            self._found, self._examined = loaders_of(timelines), timelines
+        return self._found
+
+
+def _checked(timelines: Mapping[str, Timeline]) -> dict[str, Timeline]:
+    if isinstance(timelines, Mapping) and all(isinstance(t, Timeline) for t in timelines.values()):
+        return dict(timelines)
+    raise TypeError("Report needs a dict from label to Timeline, as in {'train': timeline}.")
