@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from threading import get_ident
 from time import perf_counter, process_time
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +19,9 @@ MAX_NOTE_LENGTH = 1000
 SLOW_SECONDS = 0.005  # a shorter load is not worth a task or a colour of its own
 SLOW_FACTOR = 8  # times the typical load
 
-_current: ContextVar[Probe | None] = ContextVar("probe", default=None)
+_probes: dict[int, Probe] = {}  # by the thread that is loading
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_probes.clear)
 
 
 class Load(NamedTuple):
@@ -108,13 +111,21 @@ def stage(name: str, /, **notes: Any) -> Iterator[None]:
     """
     if not isinstance(name, str):
         raise TypeError(f'stage needs a name, as in stage("decode"), but got {name!r}.')
-    probe, start = _current.get(), perf_counter()
+    # A thread of the dataset's own works for whichever sample is loading, if that is just one.
+    probes = list(_probes.values())
+    probe = _probes.get(get_ident(), probes[0] if len(probes) == 1 else None)
+    call, start = probe and probe.call, perf_counter()
     try:
         yield
     finally:
-        if probe is not None:
+        if probe and call is not None and probe.call == call:
             notes = {key: _plain_note(value) for key, value in notes.items()}
-            probe.stages.append((len(probe.keys), name, start, perf_counter(), notes))
+            probe.stages.append((call, name, start, perf_counter(), notes))
+
+
+def is_loading() -> bool:
+    """Say whether this thread is inside a traced load."""
+    return get_ident() in _probes
 
 
 def _plain_note(value: Any) -> Any:
@@ -125,23 +136,33 @@ def _plain_note(value: Any) -> Any:
 
 
 class Probe:
-    """Collects one `Load`."""
+    """Collects one `Load`. Inside `with`, `stage` reports to it."""
 
     def __init__(self) -> None:
         self.keys: list[Any] = []
         self.times: list[float] = []
         self.stages: list[tuple[int, str, float, float, dict[str, Any]]] = []
         self.collation: tuple[float, float, float, int] | None = None
+        self.call: int | None = None  # the number of the call to the dataset that is under way
+
+    def __enter__(self) -> Probe:
+        self._outer, _probes[get_ident()] = _probes.get(get_ident()), self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del _probes[get_ident()]
+        if self._outer:
+            _probes[get_ident()] = self._outer
 
     def load(self, get: Callable[[Any], Any], key: Any) -> Any:
-        token = _current.set(self)
+        self.call = len(self.keys)
         cpu, start = process_time(), perf_counter()
         try:
             return get(key)
         finally:
+            self.call = None
             self.times += start, perf_counter(), process_time() - cpu
             self.keys.append(key)
-            _current.reset(token)
 
     def load_many(self, get: Callable[[Any], Any], keys: Any) -> Any:
         return self.load(lambda _: get(keys), list(keys))

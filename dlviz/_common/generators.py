@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -76,3 +77,32 @@ class PrivateGlobals:
 
     def __exit__(self, *_: object) -> None:
         self._inner = _SETTERS, *_swap(_SETTERS, *self._outer)
+
+
+def generators_in(owners: Iterable[Any]) -> list[Any]:
+    """Return the generators, of any of four kinds, that these objects hold as attributes."""
+    kinds = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+    attributes = (value for each in owners for value in getattr(each, "__dict__", {}).values())
+    return [value for value in attributes if isinstance(value, kinds)]
+
+
+@contextlib.contextmanager
+def preserved(owners: Iterable[Any]) -> Iterator[None]:
+    """Put the global generators, and those that `owners` hold, back as they were."""
+    with contextlib.ExitStack() as restore:
+        for generator in torch.default_generator, random, np.random, *generators_in(owners):
+            restore.callback(set_state, generator, state_of(generator))
+        yield
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)

@@ -7,7 +7,9 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import IO, Any
@@ -28,6 +30,7 @@ class SharedFile:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
+        self._thread_locks = defaultdict[int, Any](threading.RLock)  # by process, so a fork is safe
 
     @classmethod
     def create(cls, folder: str | None = None) -> SharedFile:
@@ -72,12 +75,13 @@ class SharedFile:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Exclude other processes. The system releases this lock if its holder dies."""
-        try:
-            _lock(self.fileno(), True)
-            yield
-        finally:
-            _lock(self.fileno(), False)
+        """Exclude other processes and threads. The system releases this lock if its holder dies."""
+        with self._thread_locks[os.getpid()]:
+            try:
+                _lock(self.fileno(), True)
+                yield
+            finally:
+                _lock(self.fileno(), False)
 
     def close(self) -> None:
         self.file.close()

@@ -10,7 +10,7 @@ import numpy as np
 from .._common.text import plural
 from ..timeline import gpu
 from ..timeline.record import Timeline, tables_of
-from ..timeline.tables import lengths
+from ..timeline.tables import step_seconds
 from . import causes, device
 from .baseline import Baseline
 from .causes import MIN_GAIN, Finding
@@ -57,6 +57,11 @@ def diagnose(timeline: Timeline) -> Diagnosis:
         'too_few_workers'
     """
     tables = tables_of(timeline, "diagnose")
+    if reason := tables.settings.incomplete:
+        waiting = f"The training loop waited for it {timeline.wait_fraction:.0%} of the time."
+        return Diagnosis(
+            [Finding("incomplete_trace", f"Its loads were not recorded. {waiting}", reason, 1.0)]
+        )
     count = int((~np.isnan(tables.batches["got"])).sum())
     needed = max(MIN_BATCHES, 2 * tables.settings.num_workers)
     if count >= needed and len(tables.samples):
@@ -83,5 +88,5 @@ def _ranked(base: Baseline) -> list[Finding]:
         return (
             [*worthwhile, fine] if is_unclear and gpu.idle_share(base.tables) < 0.5 else worthwhile
         )
-    stepping = lengths(base.tables.batches, "got", "done").sum() / base.timeline.duration
+    stepping = step_seconds(base.tables.batches).sum() / base.timeline.duration
     return ranked[:1] if ranked and stepping < 0.5 else [fine]

@@ -92,7 +92,15 @@ class Fetcher:
 
     def fetch(self, job: Job, samples: Any) -> Result:
         """Do a job, given the `samples` that its parts have loaded, by position."""
-        result, probe = Result(), Probe() if job.traced else None
+        if not job.traced:
+            return self._fetch(job, samples, None)
+        with Probe() as probe:
+            result = self._fetch(job, samples, probe)
+        result.load = probe.finish(self.dataset)
+        return result
+
+    def _fetch(self, job: Job, samples: Any, probe: Probe | None) -> Result:
+        result = Result()
         if self._whole_batches:
             samples = self._load_whole(job, result, probe)
         else:
@@ -110,7 +118,6 @@ class Fetcher:
                 result.value = collate(samples)
             except Exception as error:
                 result.failures[WHOLE] = Failure(error, "collating")
-        result.load = probe.finish(self.dataset) if probe else None
         return result
 
     def _can_collate(self, job: Job, result: Result) -> bool:

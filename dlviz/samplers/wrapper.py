@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from .._common import nesting
-from .._common.generators import PrivateGlobals, mix
+from .._common.generators import PrivateGlobals, generators_in, mix, set_state, state_of
 from .sharded import Order, ShardedSampler
 
 MAX_UNSIZED = 20_000_000  # indices from a sampler without a length, before it counts as endless
@@ -82,14 +82,11 @@ class DistributedSamplerWrapper(ShardedSampler):
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[list[Any]]:
         """Seed the global generators and the sampler's own, and restore them after. Yield them."""
-        layers = nesting.layers(self.wrapped)
-        attributes = (value for each in layers for value in getattr(each, "__dict__", {}).values())
-        kinds = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
-        own = [value for value in attributes if isinstance(value, kinds)]
+        own = generators_in(nesting.layers(self.wrapped))
         with PrivateGlobals(seed), contextlib.ExitStack() as restore:
             for number, generator in enumerate(own):
-                restore.callback(_set_state, generator, _state(generator))
-                _set_state(generator, _seeded_state(generator, mix(seed, number)))
+                restore.callback(set_state, generator, state_of(generator))
+                set_state(generator, _seeded_state(generator, mix(seed, number)))
             yield [torch.default_generator, random, np.random, *own]
 
     def _size(self) -> int:
@@ -148,28 +145,15 @@ def _copy_item(item: Any) -> Any:
 # The generators of torch, `random` and NumPy name their state methods differently.
 
 
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
-
-
 def _seeded_state(generator: Any, seed: int) -> Any:
     if isinstance(generator, np.random.Generator):
         return type(generator.bit_generator)(seed).state
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).manual_seed(seed).get_state()
-    return _state(type(generator)(seed % 2**32))
+    return state_of(type(generator)(seed % 2**32))
 
 
 def _fingerprint(generators: list[Any]) -> bytes:
     """Return a value that changes when any of the generators is used."""
-    states = map(_state, generators)
+    states = map(state_of, generators)
     return pickle.dumps([s.tolist() if isinstance(s, torch.Tensor) else s for s in states])

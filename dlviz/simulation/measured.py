@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..timeline.tables import Tables, lengths, total_until
+from ..timeline.tables import Tables, lengths, step_seconds, total_until
 from .clock import Work
 from .costs import FULL_LOAD, Costs
 
@@ -102,8 +102,11 @@ def _receive_seconds(batches: np.ndarray) -> float:
 def _steps(batches: np.ndarray, cores: _CoreUsage) -> tuple[Work, ...]:
     if len(batches) > 1 and batches["done"][-1] == batches["got"][-1]:
         batches = batches[:-1]  # the loop ended without asking again
-    cpu, wait = cores.split(batches["got"], batches["done"], batches["step_cpu"], is_step=True)
-    wait = np.maximum(wait, lengths(batches, "device_start", "device_end") - cpu)
+    cpu, wait = cores.split(
+        batches["got"], batches["got"] + step_seconds(batches), batches["step_cpu"], is_step=True
+    )
+    away = lengths(batches, "away_start", "away_end")
+    wait = np.maximum(wait, lengths(batches, "device_start", "device_end") - away - cpu)
     threads = np.maximum(batches["step_cpu"] / np.maximum(cpu, 1e-4), 1)
     return tuple(map(Work, cpu.tolist(), wait.tolist(), threads.tolist()))
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..events import Copied
-
-if TYPE_CHECKING:
-    from .recorder import BatchLog
 
 
 class CopyClock:
@@ -19,11 +16,12 @@ class CopyClock:
 
     def __init__(self) -> None:
         self.lag = -math.inf  # the host's clock less the stream's
-        self._pending: deque[tuple[Copied, BatchLog]] = deque()
+        self._pending: deque[tuple[Copied, Any]] = deque()
         self._latest: Any = None
         self._now = 0.0
 
-    def add(self, copy: Copied, batch: BatchLog) -> None:
+    def add(self, copy: Copied, batch: Any) -> None:
+        """`batch` gets the times as its `copy`."""
         self._pending.append((copy, batch))
         self.read()
 

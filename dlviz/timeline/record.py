@@ -13,7 +13,7 @@ from .._common.checks import whole_number
 from .._common.text import name_key, plural, printable, span
 from ..events import slow_threshold
 from . import files, gpu
-from .tables import Tables, lengths
+from .tables import Tables, lengths, step_seconds
 
 if TYPE_CHECKING:
     import pandas
@@ -50,14 +50,14 @@ class Timeline:
 
     @property
     def duration(self) -> float:
-        """Seconds inside epochs. Time between them, such as validation, is left out.
+        """Seconds inside epochs. Time between them, or inside another loader, is left out.
 
         Example:
             >>> from dlviz import simulate
             >>> simulate([1, 3]).duration
             4.0
         """
-        return float(lengths(self._tables.epochs).sum())
+        return self._tables.duration
 
     @property
     def utilization(self) -> float:
@@ -166,7 +166,7 @@ class Timeline:
             "batch_collate": batches["ready"] - batches["collated"],
             "batch_sat": np.maximum(batches["got"] - batches["ready"], 0),
             "batch_wait": batches["got"] - batches["asked"],
-            "batch_step": batches["done"] - batches["got"],
+            "batch_step": np.where(np.isnan(batches["done"]), np.nan, step_seconds(batches)),
         }
         for kind in "pin", "copy", "device":
             if lengths(tables.batches, f"{kind}_start", f"{kind}_end").any():

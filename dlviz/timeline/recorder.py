@@ -32,6 +32,7 @@ class BatchLog:
     wait_cpu: float = 0.0
     step_cpu: float = 0.0
     device: tuple[float, float] = (NEVER, NEVER)  # on the device's clock
+    away: tuple[float, float] = (NEVER, NEVER)  # in another loader, during the step
     pin: tuple[float, float] = (NEVER, NEVER)
     copy: tuple[float, float] = (NEVER, NEVER)  # on the clock of the stream that copies
     nbytes: int = 0  # an upper estimate of this object's bytes
@@ -84,7 +85,7 @@ class Recorder:
 
     def __init__(self, max_bytes: float = MAX_BYTES) -> None:
         self.settings = Settings()
-        self._max_bytes, self._bytes, self._dropped = max_bytes, 0, 0
+        self.max_bytes, self._bytes, self._dropped = max_bytes, 0, 0
         self._batches: deque[tuple[EpochLog, BatchLog]] = deque()
         self._unix_lag_ns = time.time_ns() - time.perf_counter_ns()
 
@@ -96,7 +97,7 @@ class Recorder:
             nbytes += 780 if len(epoch.batches) > 1 else 4200 + 200 * self.settings.num_workers
         batch.nbytes += nbytes
         self._bytes += nbytes
-        while self._bytes > self._max_bytes and len(self._batches) > 1:
+        while self._bytes > self.max_bytes and len(self._batches) > 1:
             epoch, oldest = self._batches.popleft()
             del epoch.batches[oldest.number]
             self._bytes -= oldest.nbytes
@@ -105,7 +106,9 @@ class Recorder:
             epoch.start = max(epoch.start, oldest.done)  # unchanged if that is NaN
 
     def tables(self) -> Tables:
-        epochs = sorted({epoch: None for epoch, _ in self._batches}, key=lambda each: each.start)
+        epochs = sorted(
+            {epoch: None for epoch, _ in list(self._batches)}, key=lambda each: each.start
+        )
         origin = epochs[0].start if epochs else 0.0
         builder = _Builder(epochs)
         tables = builder.finish(origin)
@@ -149,7 +152,7 @@ class _Builder:
         epoch.copies.read()
         times = epoch.start, epoch.stop, epoch.end
         self.rows["epochs"].append(tuple(max(epoch.start, each) for each in times))
-        self.rows["startups"] += [(number, *each) for each in epoch.startups]
+        self.rows["startups"] += [(number, *each) for each in list(epoch.startups)]
         for _, batch in sorted(epoch.batches.items()):
             worker, (start, end, cpu, nbytes) = MAIN, (NEVER, NEVER, 0.0, 0)
             for load, early in batch.loads:
@@ -159,8 +162,21 @@ class _Builder:
             loop = batch.asked, batch.got, batch.done, batch.wait_cpu, batch.step_cpu
             device = (each + epoch.device_lag for each in batch.device)
             moving = *batch.pin, *(each + epoch.copies.lag for each in batch.copy)
+            away = batch.away if batch.away[1] <= batch.done else (NEVER, NEVER)  # never ended
             self.rows["batches"].append(
-                (number, batch.number, worker, nbytes, start, end, cpu, *loop, *device, *moving)
+                (
+                    number,
+                    batch.number,
+                    worker,
+                    nbytes,
+                    start,
+                    end,
+                    cpu,
+                    *loop,
+                    *device,
+                    *moving,
+                    *away,
+                )
             )
 
     def _add_load(self, load: Load, early: bool) -> None:

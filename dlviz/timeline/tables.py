@@ -95,6 +95,11 @@ class Tables:
     origin_ns: int  # Unix time
     dropped: int = 0  # older batches that the recorder dropped
 
+    @property
+    def duration(self) -> float:
+        away = lengths(self.batches, "away_start", "away_end").sum()
+        return float(lengths(self.epochs).sum() - away)
+
     def keys(self, rows: Any = slice(None)) -> list[Any]:
         """Return the keys of these samples."""
         return [n if n >= 0 else self.values[~n] for n in self.samples["key"][rows].tolist()]

@@ -28,7 +28,7 @@ def check_tables(tables: Tables) -> None:
         **dict.fromkeys(["cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
     }
     earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
-    earlier |= {"pin_end": "pin_start", "copy_end": "copy_start"}
+    earlier |= {"pin_end": "pin_start", "copy_end": "copy_start", "away_end": "away_start"}
     for name, columns in COLUMNS.items():
         table = getattr(tables, name)
         for column in columns.names or ():

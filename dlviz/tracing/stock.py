@@ -1,125 +1,100 @@
-"""Times torch's own iterator, by wrapping the dataset, `collate_fn` and `worker_init_fn`.
-
-Each batch comes back with its timings, which are removed before the user sees it.
-"""
+"""Tracing one of torch's iterators in place. Only private API shows its tasks."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
-import pickle
-from collections.abc import Iterator
-from time import perf_counter
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info
+from ..events import Delivered, Loaded, WorkerStarted
+from ..timeline.tables import MAIN
+from .fetcher import Channel, Tagged, TracedFetcher
+from .loop import EpochTimer, LoaderTrace
 
-from .._common.datasets import loads_whole_batches
-from ..events import Delivered, Loaded, Probe, WorkerStarted
-from ..timeline.recorder import EpochLog
+# Modules whose iterators are known to hand what `_next_index` returns straight to a fetcher
+KNOWN = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
+UNKNOWN_ITERATOR = "This loader has its own way of fetching batches, which cannot be seen into."
+STARTED_BEFORE = (
+    "This loader's workers were started before the tracing began. Build the loader inside it."
+)
 
-
-class TimedBatch(NamedTuple):
-    """What a worker sends. torch pins the tensors in a named tuple, and leaves bytes alone."""
-
-    batch: Any
-    timings: bytes
+_epoch_ids = itertools.count()
 
 
-class TracedDataset:
-    """Wraps a dataset, `collate_fn` and `worker_init_fn`, and times each call to them."""
+class StockTracer:
+    """Joins the records from an iterator's workers with the batches that it delivers."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset, self._probe = loader.dataset, Probe()
-        self._collate_fn, self._init_fn = loader.collate_fn, loader.worker_init_fn
-        self._started: float | None = None
+    def __init__(self, iterator: Any, trace: LoaderTrace, is_new: bool) -> None:
+        self.trace, self._channel = trace, _connect(iterator, trace, is_new)
+        self._timers: dict[int, EpochTimer] = {}  # of this epoch and the one before
+        self._started: set[int] = set()  # workers
+        self.begin_epoch()
 
-    def attributes(self) -> dict[str, Any]:
-        """Return what to replace in a copy of the loader."""
-        is_pipe = isinstance(self._dataset, (IterDataPipe, MapDataPipe))  # torch looks inside those
-        dataset = self._dataset if is_pipe else self
-        return {"dataset": dataset, "collate_fn": self._collate, "worker_init_fn": self._init}
+    def begin_epoch(self) -> None:
+        self._epoch, self._timer = next(_epoch_ids), EpochTimer(self.trace)
+        self._timers = dict([*self._timers.items(), (self._epoch, self._timer)][-2:])
+        self._numbers, self._latest = itertools.count(), 0
+        self._workers: dict[int, int] = {}  # by batch, until it has left the iterator
+        self._collated: set[int] = set()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
+    def tag(self, iterator: Any, keys: Any) -> Any:
+        """The sampler has given a batch, which the iterator is about to hand to a worker."""
+        self._timer.note_setup()
+        self._note_workers(iterator)
+        self._latest = iterator._send_idx if iterator._num_workers else next(self._numbers)
+        return Tagged(self._epoch, self._latest, keys) if self._channel else keys
 
-    def __len__(self) -> int:
-        return len(self._dataset)  # type: ignore[arg-type]
+    def _note_workers(self, iterator: Any) -> None:
+        """Workers that are threads do not know their own number, but the iterator does."""
+        if task := getattr(iterator, "_task_info", {}).get(self._latest):
+            self._workers[self._latest] = task[0]
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._probe.load(self._dataset.__getitem__, key)
+    def time_next(self, iterator: Any, original: Callable[[Any], Any]) -> Any:
+        def get_batch() -> Any:
+            self._note_workers(iterator)
+            try:
+                batch = original(iterator)
+            finally:
+                self.collect()
+                # A stream's task may also leave because its worker has no more to give.
+                tasks = getattr(iterator, "_task_info", {})
+                left = self._collated - tasks.keys()
+                self._collated -= left
+                self._workers = {n: id for n, id in self._workers.items() if n in tasks}
+            if left:
+                self._timer.log.observe(Delivered(min(left)))
+            return batch
 
-    def __getitems__(self, keys: Any) -> Any:
-        if loads_whole_batches(self._dataset):
-            return self._probe.load_many(self._dataset.__getitems__, keys)  # type: ignore[attr-defined]
-        load, get = self._probe.load, functools.partial(operator.getitem, self._dataset)
-        return [load(get, key) for key in keys]
+        return self._timer.time_next(get_batch)
 
-    def __iter__(self) -> Iterator[Any]:
-        return _TracedStream(self, iter(self._dataset))
-
-    def _init(self, worker: int) -> None:
-        object.__setattr__(get_worker_info(), "dataset", self._dataset)
-        if self._init_fn is not None:
-            self._init_fn(worker)
-        self._started = perf_counter()
-
-    def _collate(self, samples: Any) -> TimedBatch:
-        probe, self._probe = self._probe, Probe()
-        batch = probe.collate(self._collate_fn, samples)
-        started, self._started = self._started, None
-        return TimedBatch(batch, pickle.dumps((probe.finish(self._dataset), started)))
-
-
-class _TracedStream:
-    """Times a stream's items, keyed by position. A generator would end at the first error."""
-
-    def __init__(self, dataset: TracedDataset, items: Iterator[Any]) -> None:
-        self._dataset, self._items, self._positions = dataset, items, itertools.count()
-
-    def __iter__(self) -> _TracedStream:
-        return self
-
-    def __next__(self) -> Any:
-        probe = self._dataset._probe
-        try:
-            return probe.load(lambda _: next(self._items), next(self._positions))
-        except StopIteration:
-            probe.forget_last()
-            raise
+    def collect(self) -> None:
+        for epoch, number, load, ready_at in self._channel.receive() if self._channel else ():
+            if (timer := self._timers.get(epoch)) and timer.has_begun and self.trace.is_active:
+                workers = self._workers if epoch == self._epoch else {}
+                worker = workers.get(number, load.worker) if self._channel.has_workers else MAIN
+                if worker != MAIN and worker not in self._started and ready_at > timer.log.start:
+                    timer.log.observe(WorkerStarted(worker, timer.log.start, ready_at))
+                self._started.add(worker)
+                timer.log.observe(Loaded(number, load._replace(worker=worker)))
+                if load.collation and epoch == self._epoch:
+                    self._collated.add(number)
 
 
-class TracedIterator:
-    """Wraps torch's iterator, records each batch's timings, and yields the batch alone."""
-
-    def __init__(self, iterator: Any, launched: float, logs: list[EpochLog]) -> None:
-        # The last of `logs` is the epoch that the training loop is asking for.
-        self._inner, self._launched, self._logs = iterator, launched, logs
-        self._numbers = itertools.count()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_inner"), name)
-
-    def _reset(self, *args: Any, **kwargs: Any) -> None:
-        """torch calls this for each new epoch of persistent workers."""
-        self._numbers = itertools.count()
-        self._inner._reset(*args, **kwargs)
-
-    def __iter__(self) -> TracedIterator:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def __next__(self) -> Any:
-        batch, timings = next(self._inner)
-        load, started = pickle.loads(timings)
-        log, number = self._logs[-1], next(self._numbers)
-        if started is not None and started > log.start:
-            log.observe(WorkerStarted(load.worker, max(self._launched, log.start), started))
-        log.observe(Loaded(number, load, False))
-        log.observe(Delivered(number))
-        return batch
+def _connect(iterator: Any, trace: LoaderTrace, is_new: bool) -> Channel | None:
+    """Return the channel from an iterator's fetchers, or note why there can be none."""
+    methods = (
+        getattr(type(iterator), n, None) for n in ("_next_data", "_next_index", "_try_put_index")
+    )
+    if any(each and each.__module__ not in KNOWN for each in methods):
+        trace.update(incomplete=UNKNOWN_ITERATOR)
+        return None
+    if not isinstance(iterator._collate_fn, Channel):
+        if iterator._num_workers and not is_new:
+            trace.update(incomplete=STARTED_BEFORE)
+            return None
+        iterator._collate_fn = Channel(iterator._collate_fn, iterator._num_workers > 0)
+        if not is_new:
+            iterator._dataset_fetcher = TracedFetcher(
+                iterator._dataset_fetcher, iterator._collate_fn
+            )
+    return iterator._collate_fn

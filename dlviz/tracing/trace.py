@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from time import perf_counter, process_time
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from .._common import machine, nesting
+from .._common import generators, nesting
 from .._common.checks import number, whole_number
-from ..loader.iterator import LoaderIterator
 from ..loader.loader import UnorderedLoader
 from ..timeline.record import Timeline
-from ..timeline.recorder import BatchLog, EpochLog, Recorder
-from ..timeline.tables import Settings
-from . import device
-from .stock import TracedDataset, TracedIterator
+from . import hooks
+from .loop import EpochTimer, LoaderTrace, TimedIterator, end_steps
+
+NO_ITERATOR = "This loader makes its batches without torch's iterator, or in another thread."
+
+# At run time it must come just before the loader's own class, which may only pose as a DataLoader.
+if TYPE_CHECKING:
+    _Base = DataLoader[Any]
+else:
+    _Base = object
 
 
 def trace(loader: DataLoader[Any]) -> TracedLoader:
@@ -46,13 +49,13 @@ def trace(loader: DataLoader[Any]) -> TracedLoader:
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"Tracing needs a DataLoader, but got {type(loader).__name__}. "
-            "Pass the loader itself, before any wrapping: DataLoader(dataset, ...)."
+            "Pass the loader itself, or iterate it inside `with dlviz.watch() as report:`."
         )
     plain = loader._untraced() if isinstance(loader, TracedLoader) else copy.copy(loader)
     # The record lives on a class of its own, since frameworks rebuild a loader from its type.
-    state = {"_recorder": Recorder(), "_logs": [], "_clocks": [], "_base": type(plain)}
+    state = {"_trace": LoaderTrace(), "_base": type(plain)}
     traced_class = type(type(plain).__name__, (TracedLoader, type(plain)), state)
-    return _copy_as(traced_class, plain, _iterator=None)
+    return _copy_as(traced_class, plain)
 
 
 def profile(
@@ -86,14 +89,10 @@ def profile(
     if max_batches is not None:
         max_batches = whole_number("max_batches", max_batches, 1)
     traced = trace(loader)
-    with contextlib.closing(iter(traced)) as batches:
+    # The copy shares the loader's generators, whose next shuffle must stay what it was.
+    with generators.preserved([traced, *nesting.layers(nesting.sampler_of(traced))]):
         try:
-            for batch in itertools.islice(batches, max_batches):
-                if step is not None:
-                    step(batch)
-                if step_seconds:
-                    time.sleep(step_seconds)
-            batches.end_step()
+            _run_epoch(traced, step, step_seconds, max_batches)
         finally:  # a traceback would keep persistent workers alive
             traced._iterator = None
             if isinstance(traced, UnorderedLoader):
@@ -101,132 +100,79 @@ def profile(
     return traced.timeline
 
 
-def _copy_as(kind: type, loader: Any, **changes: Any) -> Any:
+def _run_epoch(traced: TracedLoader, step: Any, step_seconds: float, max_batches: Any) -> None:
+    batches = itertools.islice(traced, max_batches)
+    try:
+        for batch in batches:
+            if step is not None:
+                step(batch)
+            if step_seconds:
+                time.sleep(step_seconds)
+            end_steps(traced._trace)
+    finally:
+        del batches
+
+
+def _copy_as(kind: type, loader: Any) -> Any:
     clone: Any = object.__new__(kind)
-    vars(clone).update(vars(loader), **changes)
+    vars(clone).update(vars(loader), _iterator=None)
+    if vars(loader).get("_initial_iter_for_state_dict"):  # a StatefulDataLoader that has been saved
+        clone.load_state_dict(loader.state_dict())
     return clone
 
 
-class TracedLoader(DataLoader[Any]):
+class TracedLoader(_Base):
     """What `trace` returns. It comes before the loader's own class, whose members all remain."""
 
-    _recorder: ClassVar[Recorder]
-    _logs: ClassVar[list[EpochLog]]  # holds the epoch that is being asked for a batch
-    _clocks: ClassVar[list[device.DeviceClock]]
+    _trace: ClassVar[LoaderTrace]
     _base: ClassVar[type]
 
     @property
     def timeline(self) -> Timeline:
         """The `Timeline` of every epoch so far."""
-        while self._clocks:
-            self._clocks[-1].read(wait=True)  # first, so that an interrupt loses nothing
-            self._clocks.pop()
-        return Timeline(self._recorder.tables())
+        return self._trace.timeline()
+
+    def _claiming(self) -> contextlib.AbstractContextManager[None]:
+        return hooks.claiming(self.dataset, self._trace)
 
     def __iter__(self) -> Any:
-        return _TimedEpoch(self, super().__iter__)
-
-    def _epoch(self, *, with_indices: bool) -> Iterator[Any]:
-        """`UnorderedLoader` makes its iterators here."""
-
-        def start() -> LoaderIterator:
-            epoch = super(TracedLoader, self)._epoch(with_indices=with_indices)  # type: ignore[misc]
-            epoch.observer = self._logs[-1]
-            return epoch
-
-        return _TimedEpoch(self, start) if with_indices else start()
+        with self._claiming():
+            batches = super().__iter__()
+        return batches if hooks.is_traced(batches) else _ClaimingIterator(self, batches)
 
     def _get_iterator(self) -> Any:
-        """torch makes its iterators here: the only hook below a subclass's `__iter__`."""
-        launched = perf_counter()
-        shadow = _copy_as(self._base, self, **TracedDataset(self).attributes())
-        return TracedIterator(shadow._get_iterator(), launched, self._logs)
+        with self._claiming():
+            return super()._get_iterator()
+
+    def _epoch(self, **options: Any) -> Any:
+        """`UnorderedLoader.with_indices` comes here, and not through `__iter__`."""
+        with self._claiming():
+            return super()._epoch(**options)  # type: ignore[misc]
 
     def _untraced(self) -> Any:
-        return copy.copy(_copy_as(self._base, self, _iterator=None))
+        return copy.copy(_copy_as(self._base, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trace, (self._untraced(),)
 
 
-class _TimedEpoch:
-    """Notes when the training loop asks for each batch, and when it gets it."""
+class _ClaimingIterator(TimedIterator):
+    """Wraps a subclass's own iterator, which may make or use one of torch's at any time."""
 
-    def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:
-        self._loader, self._log = loader, EpochLog(loader._recorder, perf_counter())
-        self._stepping: BatchLog | None = None
-        self._clock: device.DeviceClock | None = None
-        self._cpu = 0.0
-        loader._recorder.settings = _settings(loader)
-        loader._logs[:] = [self._log]
-        self._batches = start()
-        self._waited = perf_counter() - self._log.start  # goes on the first batch's wait
-
-    def __iter__(self) -> _TimedEpoch:
-        return self
+    def __init__(self, loader: TracedLoader, batches: Iterator[Any]) -> None:
+        super().__init__(batches, EpochTimer(loader._trace))
+        self._loader = loader
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_batches"), name)
-
     def __next__(self) -> Any:
-        self.end_step()
-        log, asked, cpu = self._log, perf_counter() - self._waited, process_time()
-        self._loader._logs[0], self._waited = log, 0.0
-        try:
-            value = next(self._batches)
-        except BaseException:
-            if asked <= log.end + 0.1:  # and not an exhausted iterator, asked again much later
-                log.end = perf_counter()
-            raise
-        self._cpu = process_time()
-        self._stepping = log.deliver(asked, perf_counter(), self._cpu - cpu)
-        if self._clock is None and (gpu := device.in_use()) is not None:
-            self._clock, recorder = device.DeviceClock(log, gpu), self._loader._recorder
-            recorder.settings = dataclasses.replace(recorder.settings, device=self._clock.name)
-        self._mark(self._stepping, is_end=False)
-        return value
-
-    def end_step(self) -> None:
-        batch, self._stepping = self._stepping, None
-        if batch is not None:
-            batch.step_cpu = process_time() - self._cpu
-            self._mark(batch, is_end=True)
-            batch.done = self._log.stop = self._log.end = perf_counter()
-
-    def _mark(self, batch: BatchLog, *, is_end: bool) -> None:
-        if self._clock is None:
-            return
-        clocks = self._loader._clocks
-        for clock in clocks:
-            clock.read()
-        clocks[:] = [c for c in clocks if c is not self._clock and not c.is_read] + [self._clock]
-        self._clock.mark(batch, is_end=is_end)
-
-    def close(self) -> None:
-        self._batches = iter(())
-
-
-def _settings(loader: Any) -> Settings:
-    stream = isinstance(loader.dataset, IterableDataset)
-    ours = isinstance(loader, UnorderedLoader) and not stream
-    sampler = nesting.sampler_of(loader)
-    size = 1 if loader.batch_sampler is None else getattr(sampler, "batch_size", None)
-    target = getattr(loader, "device", None) if isinstance(loader, UnorderedLoader) else None
-    return Settings(
-        loader="dlviz" if ours else "torch",
-        num_workers=int(loader.num_workers),
-        batch_size=size if type(size) is int else None,
-        in_order=bool(loader.in_order),
-        prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
-        prefetch_bytes=loader.prefetch_bytes if ours else None,
-        persistent_workers=bool(loader.persistent_workers),
-        stream=stream,
-        cores=machine.usable_cores(),
-        rank=nesting.rank_and_world(sampler)[0],
-        device=loader._recorder.settings.device,
-        pin_memory=bool(loader.pin_memory),
-        loader_device=str(target or ""),
-    )
+        trace = self._loader._trace
+        if trace.recorder.settings.incomplete == NO_ITERATOR:  # so only the loop can be timed
+            return super().__next__()
+        with self._loader._claiming():
+            batch = next(self._batches)
+        if not trace.recorder.settings.machine:  # no iterator has described itself
+            trace.update(incomplete=NO_ITERATOR)
+            return self._timer.time_next(lambda: batch)
+        return batch

@@ -111,9 +111,14 @@ class Panel:
             if tables.settings.device if kind == STEP else lengths(batches, *columns).any():
                 optional.append((kind, columns, len(self.rows)))
                 self.rows.append(name)
+        # A step that was interrupted by another loader is drawn in two pieces.
+        batches = batches.copy()
+        was_away = ~np.isnan(batches["away_start"])
+        batches["away_start"][~was_away] = batches["done"][~was_away]
+        self._add(STEP, batches[["away_end", "done"]], loop, limit // 16, self._batch_tips)
         for kind, columns, rows in [
             (WAIT, ["asked", "got"], loop),
-            (STEP, ["got", "done"], loop),
+            (STEP, ["got", "away_start"], loop),
             *optional,
             (COLLATE, ["collated", "ready"], _rows(batches)),
         ]:

@@ -182,7 +182,7 @@ def test_types_values_and_aliasing_match(case, loops, persistent):
 def is_split(**options):
     loader = trace(UnorderedLoader(Items(32, slow(int)), 8, num_workers=2, **options))
     list(loader), list(loader)
-    return len(loader._recorder._batches[-1][1].loads) > 1
+    return len(loader._trace.recorder._batches[-1][1].loads) > 1
 
 
 def test_batches_are_split_only_where_that_is_safe_or_asked_for():

@@ -43,7 +43,7 @@ def card(monkeypatch):
         get_device_name=lambda _: "Made-up card",
     )
     monkeypatch.setattr("dlviz.tracing.device.torch", SimpleNamespace(cuda=cuda))
-    for module in "tracing.device", "tracing.trace", "events":
+    for module in "tracing.device", "tracing.loop", "events":
         monkeypatch.setattr(f"dlviz.{module}.perf_counter", lambda: card.now)
     return card
 

@@ -145,7 +145,7 @@ def test_profile_stops_after_max_batches():
 def test_a_long_run_stays_under_the_cap(dataset):
     traced = trace(DataLoader(dataset, 4))
     list(traced)
-    type(traced)._recorder = Recorder(max_bytes=200_000)
+    traced._trace.recorder = Recorder(max_bytes=200_000)
     tracemalloc.start()
     try:
         for _ in range(3000 // len(dataset)):
