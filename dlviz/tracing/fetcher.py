@@ -100,7 +100,7 @@ class TracedFetcher:
         if not isinstance(index, Tagged):
             return self._fetcher.fetch(index)
         own, probe = vars(self._fetcher), Probe()
-        timed = {"collate_fn": partial(probe.collate, own["collate_fn"])}
+        timed: dict[str, Any] = {"collate_fn": partial(probe.collate, own["collate_fn"])}
         if "dataset_iter" in own:
             timed["dataset_iter"] = _TimedStream(own["dataset_iter"], probe, self._positions)
         else:

@@ -64,7 +64,7 @@ class Session:
     def trace_for(
         self, owner: Any, dataset: Any, settings: dict[str, Any], taken: LoaderTrace | None
     ) -> LoaderTrace | None:
-        line = _lines.get(owner) or _users_line()
+        line = _lines.get(owner) or _users_line(owner)
         name = f"{type(under_subsets(dataset)).__name__} ({line})"
         entries, kind = self._entries.values(), (name, settings)
         if taken:
@@ -88,10 +88,11 @@ class Session:
         return trace
 
 
-def _users_line() -> str:
-    """Return the innermost line on the stack that is not a library's."""
+def _users_line(loader: Any) -> str:
+    """Return the innermost line on the stack that is neither a library's nor the loader's own."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not is_library(path := frame.f_code.co_filename):
+        path, is_method = frame.f_code.co_filename, frame.f_code.co_varnames[:1] == ("self",)
+        if not (is_library(path) or (is_method and frame.f_locals.get("self") is loader)):
             is_cell = "ipykernel_" in path or path.startswith("<ipython")
             return f"cell, line {line}" if is_cell else f"{os.path.basename(path)}:{line}"
     return "a library"
@@ -99,7 +100,7 @@ def _users_line() -> str:
 
 def _init(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
-    line = _users_line()
+    line = _users_line(loader)
     # A framework that rebuilds a loader keeps its dataset, and the first line says more.
     if sys._getframe(2).f_globals.get("__name__", "").startswith(("accelerate.", "lightning")):
         line = next((_lines[each] for each in list(_lines) if each.dataset is loader.dataset), line)

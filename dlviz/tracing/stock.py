@@ -68,7 +68,9 @@ class StockTracer:
         return self._timer.time_next(get_batch)
 
     def collect(self) -> None:
-        for epoch, number, load, ready_at in self._channel.receive() if self._channel else ():
+        if self._channel is None:
+            return
+        for epoch, number, load, ready_at in self._channel.receive():
             if (timer := self._timers.get(epoch)) and timer.has_begun and self.trace.is_active:
                 workers = self._workers if epoch == self._epoch else {}
                 worker = workers.get(number, load.worker) if self._channel.has_workers else MAIN
