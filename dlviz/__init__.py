@@ -3,20 +3,21 @@
 The names in `__all__` are the public interface. Submodules are internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from .batching import BatchIndexed
-from .diagnosis.diagnose import diagnose
-from .events import stage
-from .loader.loader import UnorderedLoader
-from .samplers.subset import DistributedSubsetSampler
-from .samplers.weighted import DistributedWeightedSampler
-from .samplers.wrapper import DistributedSamplerWrapper
-from .simulation.simulation import simulate
-from .timeline.record import Timeline
-from .tracing.trace import profile, trace
-
 if TYPE_CHECKING:
+    from .batching import BatchIndexed
+    from .diagnosis.diagnose import diagnose
+    from .events import stage
+    from .loader.loader import UnorderedLoader
+    from .report.watch import watch
+    from .samplers.subset import DistributedSubsetSampler
+    from .samplers.weighted import DistributedWeightedSampler
+    from .samplers.wrapper import DistributedSamplerWrapper
+    from .simulation.simulation import simulate
+    from .timeline.record import Timeline
+    from .tracing.trace import profile, trace
     from .viz import animate, explore, gantt, plot_shards
 
 __all__ = [
@@ -35,16 +36,43 @@ __all__ = [
     "simulate",
     "stage",
     "trace",
+    "watch",
 ]
+
+# Each is imported on first use, so the command line needs no torch, and training no matplotlib.
+_MODULES = {
+    "BatchIndexed": ".batching",
+    "DistributedSamplerWrapper": ".samplers.wrapper",
+    "DistributedSubsetSampler": ".samplers.subset",
+    "DistributedWeightedSampler": ".samplers.weighted",
+    "Timeline": ".timeline.record",
+    "UnorderedLoader": ".loader.loader",
+    "animate": ".viz",
+    "diagnose": ".diagnosis.diagnose",
+    "explore": ".viz",
+    "gantt": ".viz",
+    "plot_shards": ".viz",
+    "profile": ".tracing.trace",
+    "simulate": ".simulation.simulation",
+    "stage": ".events",
+    "trace": ".tracing.trace",
+    "watch": ".report.watch",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:  # a picture, which needs matplotlib
-        from . import viz
-
-        return getattr(viz, name)
-    raise AttributeError(f"module 'dlviz' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dlviz' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register `%%dlviz`. IPython calls this on `%load_ext dlviz`."""
+    from .magic import register
+
+    register(shell)

@@ -38,6 +38,7 @@ SIGNATURES = {
     "batch_size=None, prefetch_factor=None, step_seconds=None, stage_scale=None",
     "stage": "name, /, **notes",
     "trace": "loader",
+    "watch": "",
 }
 
 

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.helpers import ROOT
+
+nbformat = pytest.importorskip("nbformat")
+nbclient = pytest.importorskip("nbclient")
+
+
+def test_the_report_shows_under_a_cell_and_an_error_still_fails_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    sources = [
+        "%load_ext dlviz\nfrom torch.utils.data import DataLoader",
+        "%%dlviz kept\ntotal = sum(DataLoader(range(32), 2)).sum().item()\ntotal",
+        "%%dlviz\nprint(total, len(kept.timelines))",
+        "%%dlviz\nlist(DataLoader(range(32), 2))\n1 / 0",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    with pytest.raises(nbclient.exceptions.CellExecutionError, match="ZeroDivisionError"):
+        nbclient.NotebookClient(notebook).execute(cwd=tmp_path)
+    _, trained, empty, failed = (cell.outputs for cell in notebook.cells)
+    assert trained[0].data["text/plain"] == "496" and "text/html" in trained[1].data
+    assert "".join(each.text for each in empty).startswith("496 1\nNo DataLoader")
+    assert any("text/html" in each.get("data", {}) for each in failed)
