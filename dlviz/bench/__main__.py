@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     if missing := [name for name in ("PIL", "psutil", "tqdm") if not find_spec(name)]:
         sys.exit(f"The benchmark needs {missing[0]}. Install dlviz-torch with its bench extra.")
     from .loaders import LOADERS
@@ -17,7 +17,7 @@ def main() -> int:
     from .workloads import WORKLOADS
 
     parser = argparse.ArgumentParser(
-        "python -m dlviz.bench",
+        "dlviz bench",
         description="Time data loaders side by side, on the same work.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
@@ -33,7 +33,7 @@ def main() -> int:
     add("--scale", help="times the workload's usual number of samples (default: 1)")
     add("--output", help="a JSON file, or false (default: a new file in benchmark-results/)")
     add("--show", nargs="+", metavar="FILE", help="print saved results, and run nothing")
-    given = vars(parser.parse_args())
+    given = vars(parser.parse_args(arguments))
     try:
         if "show" in given:
             print(*map(Results.load, given["show"]), sep="\n\n")

@@ -9,12 +9,12 @@ from pathlib import Path
 IN_WHEEL, IN_CHECKOUT = Path(__file__).parent / "notebooks", Path(__file__).parents[2] / "notebooks"
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        "python -m dlviz.lessons", description="Copy the lessons. No file is overwritten."
+        "dlviz lessons", description="Copy the lessons. No file is overwritten."
     )
     parser.add_argument("folder", nargs="?", default="dlviz-lessons", help="default: %(default)s")
-    folder = Path(parser.parse_args().folder).expanduser()
+    folder = Path(parser.parse_args(arguments).folder).expanduser()
     source = IN_WHEEL if IN_WHEEL.is_dir() else IN_CHECKOUT
     try:
         folder.mkdir(parents=True, exist_ok=True)

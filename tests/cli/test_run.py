@@ -1,0 +1,140 @@
+"""What passes through `dlviz run`, and what it leaves behind."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from dlviz import simulate
+from dlviz.cli import job, join, run
+from tests.cli.test_scripts import samples
+from tests.helpers import PATIENCE, ROOT, environment, is_gone, wait_until, write_script
+
+
+def start(folder, *arguments, **env):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-m", "dlviz", "run", *arguments]
+    return subprocess.Popen(command, cwd=folder, env=environment(**env), text=True, **pipes)
+
+
+def test_arguments_streams_and_code_pass_through_and_torch_stays_out(tmp_path):
+    (own := tmp_path / "own").mkdir()
+    (own / "sitecustomize.py").write_text("mine = True")
+    source = """
+        import sys, dlviz.cli.run, sitecustomize
+        print(sys.argv[1:], input(), sitecustomize.mine, "torch" in sys.modules)
+        print("warning", file=sys.stderr)
+        sys.exit(7)
+    """
+    arguments = ["--output", "a b", "--", "-h"]
+    script = write_script(tmp_path, source)
+    process = start(tmp_path, script, *arguments, PYTHONPATH=f"{ROOT}{os.pathsep}{own}")
+    out, errors = process.communicate("typed\n", PATIENCE)
+    assert (process.returncode, out) == (7, f"{arguments} typed True False\n")
+    assert errors.startswith("warning\ndlviz: No DataLoader")
+    assert not (tmp_path / "dlviz-report").exists()
+
+
+ENDINGS = """
+    from dlviz import UnorderedLoader  # torch is first imported inside dlviz
+    import multiprocessing, os, signal, sys, threading
+    from torch.utils.data import DataLoader
+
+    def load(name, kind=DataLoader, **options):
+        list(kind(type(name, (list,), {})(range(8)), 2, **options))
+
+    def end(how):
+        load(how)
+        if how == "crash":
+            raise ValueError("a bug")
+        if how == "handler":
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(5))
+        if how in ("handler", "terminated"):
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()
+        if how == "interrupted":
+            raise KeyboardInterrupt
+
+    if __name__ == "__main__":
+        load("main", UnorderedLoader, num_workers=1, multiprocessing_context="fork")
+        codes = []
+        for how in "fork", "crash", "handler", "terminated", "interrupted", "spawn":
+            context = multiprocessing.get_context("spawn" if how == "spawn" else "fork")
+            (rank := context.Process(target=end, args=[how])).start()
+            rank.join()
+            codes.append(rank.exitcode)
+        left = multiprocessing.get_context("fork").Process(target=signal.pause)
+        left.start()
+        print(left.pid, signal.getsignal(signal.SIGTERM) == signal.SIG_DFL, *codes, flush=True)
+        threading.Event().wait()
+"""
+
+
+def test_each_ending_leaves_its_timeline_and_its_exit_code(tmp_path):
+    process = start(tmp_path, write_script(tmp_path, ENDINGS))
+    line = process.stdout.readline().split()
+    process.terminate()
+    errors = process.communicate(timeout=PATIENCE)[1]
+    assert line[1:] == ["True", "0", "1", "5", "-15", "1", "0"], errors
+    assert process.returncode == -signal.SIGTERM and is_gone(int(line[0]))
+    names = "main", "fork", "crash", "handler", "terminated", "interrupted", "spawn"
+    assert samples(tmp_path / "dlviz-report") == {(name, 0): 8 for name in names}
+    assert (tmp_path / "dlviz-report" / "report.html").exists()
+
+
+def test_sigint_reaches_the_script(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "in_foreground", lambda: False)
+    monkeypatch.setattr(job, "INTERRUPT_SECONDS", 0)
+    running = job.Job([sys.executable, "-c", "import signal; signal.pause()"], environment())
+    running.pass_on(signal.SIGINT, None)
+    assert running.wait(PATIENCE) != 0 and not running.timed_out
+
+
+def test_seconds_ends_a_job_with_success(tmp_path, capfd):
+    script = write_script(tmp_path, "import signal; signal.pause()")
+    assert run.main(["--seconds", "0.1", "--output", str(tmp_path / "out"), script]) == 0
+    assert "Ended the job after 0.1 s" in capfd.readouterr().err
+
+
+def test_processes_that_ignore_sigterm_are_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "GRACE_SECONDS", 0.2)
+    ready = tmp_path / "ready"
+    running = job.Job(["sh", "-c", f"trap '' TERM; sleep 900 & : > '{ready}'; wait"], environment())
+    wait_until(ready.exists)
+    processes = running.alive()
+    assert running.wait(0.01) == -signal.SIGKILL and len(processes) == 2
+    wait_until(lambda: all(is_gone(each.pid) for each in processes))
+
+
+def test_an_earlier_report_is_kept_and_not_mixed_in(tmp_path, capsys):
+    for name in "ab":
+        simulate([1, 2, ord(name)]).save(path := tmp_path / f"{name}.json")
+        join.main([str(path), "--output", str(tmp_path / "out")])
+    assert "out-2" in capsys.readouterr().err
+    for name, folder in ("a", "out"), ("b", "out-2"):
+        [copy] = (tmp_path / folder / "timelines").iterdir()
+        assert copy.read_bytes() == (tmp_path / f"{name}.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (run, "", "name a script"),
+        (run, "absent.py", "no script or command 'absent.py'"),
+        (run, "--seconds 0 script.py", "above 0"),
+        (run, "--seconds nan script.py", "above 0"),
+        (run, "--output script.py script.py", "script.py"),
+        (run, "lesson.ipynb", "%%dlviz"),
+        (join, "absent", "no file or folder absent"),
+        (join, ".", "holds no timelines"),
+        (join, "script.py", "not a dlviz timeline"),
+    ],
+)
+def test_bad_input_is_named(command, arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_script(tmp_path, "pass")
+    with pytest.raises(SystemExit, match="2"):
+        command.main(arguments.split())
+    assert message in capsys.readouterr().err and os.listdir() == ["script.py"]
