@@ -15,7 +15,7 @@ from .._common.text import shorten
 from ..timeline.record import Timeline
 from . import scene
 from .figures import WIDTH, add_legend, drawable, new_figure, text_style
-from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, Panel
+from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, WAIT, Panel
 
 TITLE_HEIGHT, BAR_HEIGHT, GAP = 1.5, 0.8, 0.2  # in rows
 MAX_WORKER_ROWS = 12  # more workers share the height of this many
@@ -95,7 +95,8 @@ def _draw_bars(ax: Axes, panel: Panel, middles: np.ndarray, end: float) -> None:
     # A slow sample stays visible however long the run, and a gap separates the wide bars.
     ends = np.where(np.isin(kinds, (SLOW, EARLY)), np.maximum(ends, starts + pixel), ends)
     ends = ends - pixel * 0.7 * ((ends - starts > 4 * pixel) & (fills == 1) & (kinds != BLOCKING))
-    bottoms = middles[rows] + heights[rows] / 2
+    # Merged waits hang from the top of the row, or the merged steps would cover them.
+    bottoms = middles[rows] + heights[rows] * np.where(kinds == WAIT, fills - 0.5, 0.5)
     tops = bottoms - heights[rows] * fills
     corners = np.array([(starts, bottoms), (starts, tops), (ends, tops), (ends, bottoms)])
     for kind, colour in enumerate(KINDS.values()):

@@ -14,7 +14,6 @@ const STYLE = `
 .dlviz-chart { position: relative; }
 .dlviz-title { position: absolute; left: 0; right: 0; line-height: 16px; overflow-wrap: anywhere; }
 .dlviz-title b:not(:empty) { margin-right: 8px; }
-.dlviz-controls { position: sticky; bottom: 0; padding: 4px 0; background: var(--jp-layout-color0, Canvas); }
 .dlviz canvas { display: block; width: 100%; touch-action: pan-y; }
 .dlviz-row { display: flex; flex-wrap: wrap; gap: 4px 12px; align-items: center; margin: 4px 0; }
 .dlviz-row label { display: flex; gap: 4px; align-items: center; }
@@ -97,7 +96,9 @@ class Chart {
         else if (right - left > 4 && name !== "waited for") right -= 0.7;
         else if (ALWAYS_VISIBLE.includes(name)) right = Math.max(right, left + 1);
         pen.fillStyle = colour;
-        pen.fillRect(left, top + height * (0.9 - 0.8 * fill), right - left, height * 0.8 * fill);
+        // Merged waits hang from the top of the row, or the merged steps would cover them.
+        const above = name === "loop waiting" ? 0.1 : 0.9 - 0.8 * fill;
+        pen.fillRect(left, top + height * above, right - left, height * 0.8 * fill);
         if (name === "started early" && right - left > 8) {
           pen.fillStyle = "black";
           pen.fill(new Path2D(`M${left} ${top + height / 2 - 3.5}l6 3.5l-6 3.5z`));
@@ -189,8 +190,7 @@ function build(el) {
   const legend = add(root, "div", { className: "dlviz-row" });
   const area = add(root, "div", { className: "dlviz-chart" }), titles = add(area, "div");
   const canvas = add(area, "canvas", { role: "img" });
-  const bar = add(root, "div", { className: "dlviz-row dlviz-controls" });
-  bar.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
+  const bar = add(root, "div", { className: "dlviz-row" });
   const slider = (name, max) => ({ type: "range", className: `dlviz-${name}`, ariaLabel: name, min: 0, max, step: "any", value: 0 });
   return {
     root, legend, area, titles, canvas,
@@ -207,6 +207,8 @@ function build(el) {
 function mount(el, json, autoplay) {
   const { root, legend, area, titles, canvas, play, scrub, clock, speed, zoom, tip } = build(el);
   let chart, now, frame = null;
+  // JupyterLab takes the arrow keys unless the focused element itself opts out.
+  for (const control of [play, scrub, speed, zoom]) control.dataset.lmSuppressShortcuts = "true";
 
   function paint() {
     if (chart.width !== root.clientWidth) {
