@@ -1,4 +1,4 @@
-"""The widgets, in real JupyterLab and Chromium."""
+"""The widgets and saved pages, in real JupyterLab and Chromium."""
 
 import ast
 import json
@@ -11,9 +11,11 @@ import sys
 
 import pytest
 
-from dlviz import simulate
+from dlviz import animate, simulate
+from dlviz.report.report import Report
 from dlviz.timeline.record import headline
 from tests.helpers import PATIENCE, ROOT, environment, wait_until
+from tests.report.runs import MARKUP, ranks, with_markup
 
 pytestmark = pytest.mark.xdist_group("browser")
 FLAGS = "gpu quic background-networking component-update sync dev-shm-usage"
@@ -40,7 +42,7 @@ def browser():
 def server(browser, tmp_path_factory):
     folder, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
     shutil.copytree(ROOT / "notebooks", folder / "notebooks")
-    names = "JUPYTER_RUNTIME JUPYTER_CONFIG JUPYTERLAB_SETTINGS JUPYTERLAB_WORKSPACES"
+    names = "JUPYTER_DATA JUPYTER_RUNTIME JUPYTER_CONFIG JUPYTERLAB_SETTINGS JUPYTERLAB_WORKSPACES"
     private = {f"{name}_DIR": str(folder / "private") for name in names.split()}
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
@@ -149,7 +151,6 @@ def test_the_lesson_plays_and_hover_names_the_right_sample(lab):
     assert pixels(canvas) != full
 
 
-MARKUP = "<img src=x onerror=alert(1)>"
 CELL = f"""
 import time
 from dlviz import *
@@ -170,7 +171,13 @@ def test_controls_move_the_chart_in_both_themes_and_labels_stay_text(lab, server
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), server[0] / "mine.ipynb")
     page, expect = lab("mine.ipynb", until="explore")
     labelled, explored = page.locator(".dlviz").first, page.locator(".dlviz canvas").nth(1)
-    labelled.locator(".dlviz-scrub").press("End")
+    scrub = labelled.locator(".dlviz-scrub")
+    scrub.press("Home")
+    for key in "ArrowUp", "ArrowRight":  # JupyterLab has shortcuts for the arrows
+        before = scrub.input_value()
+        scrub.press(key)
+        expect(scrub).not_to_have_value(before)
+    scrub.press("End")
     labelled.locator("canvas").hover(position={"x": 500, "y": TITLE + ROW / 2})
     expect(labelled.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
     assert page.locator(".dlviz img").count() == 0
@@ -194,6 +201,68 @@ def test_controls_move_the_chart_in_both_themes_and_labels_stay_text(lab, server
         expect(explored).to_have_attribute("aria-label", f"{loader} (simulated) {right}")
         expect(page.get_by_text("Simulated, 400 samples")).to_contain_text(right)
         wait_until(lambda theme=theme: (ink() > 128) == (theme == "dark"))
+
+
+def test_a_report_in_a_notebook_plays_with_no_kernel(lab, server):
+    import nbformat
+    from nbformat.sign import NotebookNotary
+
+    html = Report({"": with_markup()})._repr_html_()
+    output = nbformat.v4.new_output("display_data", {"text/html": html})
+    cell = nbformat.v4.new_code_cell("# saved", outputs=[output])
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata=kernel)
+    nbformat.write(notebook, server[0] / "saved.ipynb")
+    NotebookNotary(data_dir=str(server[0].parent / "private")).sign(notebook)  # trusts it
+    page, expect = lab("saved.ipynb", until="in no cell, so none is run")
+    page.locator(".dlviz-scrub").press("End")
+    page.locator(".dlviz canvas").hover(position={"x": 300, "y": TITLE + ROW / 2})
+    expect(page.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
+
+
+@pytest.fixture
+def offline(browser):
+    """Open a file with no network. It must ask for nothing else, and raise no error."""
+    page, events = browser.new_page(offline=True, reduced_motion="reduce"), []
+    page.set_default_timeout(1000 * PATIENCE)
+    for name in "pageerror", "console", "dialog":
+        page.on(name, lambda event: events.append(event))
+    page.on("request", lambda it: it.is_navigation_request() or events.append(it))
+    yield lambda path: page.goto(path.as_uri()) and page
+    page.close()
+    assert events == []
+
+
+@pytest.mark.parametrize("make", [Report, animate])
+def test_a_saved_page_plays_and_hovers_offline(offline, make, tmp_path):
+    from playwright.sync_api import expect
+
+    make({MARKUP: with_markup()}).save(tmp_path / "run.html")
+    page = offline(tmp_path / "run.html")
+    canvas, scrub = page.locator("canvas"), page.locator(".dlviz-scrub")
+    full = pixels(canvas)
+    scrub.press("Home")
+    assert pixels(canvas) != full
+    page.locator(".dlviz-speed").select_option(index=page.locator("option").count() - 1)
+    page.get_by_role("button", name="Play").click()
+    expect(scrub).to_have_value("1")
+    assert pixels(canvas) == full
+    canvas.hover(position={"x": 300, "y": TITLE + ROW / 2})
+    expect(page.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
+    expect(page.locator("body")).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
+    page.emulate_media(color_scheme="dark")
+    wait_until(lambda: pixels(canvas) != full)  # the labels turn light
+
+
+def test_headlines_wrap_on_a_narrow_screen(offline, tmp_path):
+    Report(ranks(2, "Photos" * 30)).save(tmp_path / "report.html")
+    page = offline(tmp_path / "report.html")
+    for width, lines in (720, 1), (320, 2):
+        page.set_viewport_size({"width": width, "height": 800})
+        height = 2 * (TITLE + 16 * (lines - 1) + 3 * ROW) + 24
+        wait_until(lambda height=height: page.locator("canvas").bounding_box()["height"] == height)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_the_sampler_sliders(lab):
