@@ -41,7 +41,7 @@ function span(seconds) {
 class Chart {
   constructor({ runs, kinds }) {
     Object.assign(this, { runs, kinds, end: Math.max(1e-6, ...runs.map((run) => run.end)) });
-    Object.assign(this, { from: 0, to: this.end, width: null });
+    Object.assign(this, { from: 0, to: this.end, width: 0 });
     this.layer = document.createElement("canvas");
   }
 
@@ -211,7 +211,9 @@ function mount(el, json, autoplay) {
   for (const control of [play, scrub, speed, zoom]) control.dataset.lmSuppressShortcuts = "true";
 
   function paint() {
-    if (chart.width !== root.clientWidth) {
+    const sizes = [root.clientWidth, ...Array.from(titles.children, (title) => title.offsetHeight)].join();
+    if (chart.sizes !== sizes) {
+      chart.sizes = sizes;
       chart.layout(root.clientWidth, titles.children);
       canvas.style.height = `${chart.height}px`;
     }
@@ -257,11 +259,14 @@ function mount(el, json, autoplay) {
     pause();
     chart = new Chart(scene);
     [now, zoom.value] = [chart.end, 0];
+    resized.disconnect();
+    resized.observe(legend); // as wide as the chart, whose own height changes when it is laid out
     titles.replaceChildren();
     for (const run of chart.runs) {
       const title = add(titles, "div", { className: "dlviz-title" });
       add(title, "b", { textContent: run.title });
       title.append(" ", run.headline);
+      resized.observe(title);
     }
     canvas.ariaLabel = chart.runs.map((run) => `${run.title} ${run.headline}`).join("; ");
     const ideal = chart.end / scene.playSeconds, off = (n) => Math.abs(Math.log(n / ideal));
@@ -304,9 +309,8 @@ function mount(el, json, autoplay) {
     Object.assign(tip.style, { left: `${x}px`, top: `${Math.max(y, 0)}px` });
   }
 
-  load(json);
   const resized = new ResizeObserver(paint), themed = new MutationObserver(paint);
-  resized.observe(legend); // as wide as the chart, whose own height changes when it is laid out
+  load(json);
   themed.observe(document.body, { attributes: true });
   const scheme = matchMedia("(prefers-color-scheme: dark)");
   scheme.onchange = paint;
