@@ -1,10 +1,12 @@
 """What tracing, simulating and drawing cost. Name tracing, scheduler or drawing to run one."""
 
+import contextlib
 import itertools
 import random
 import sys
 import time
 from collections import deque
+from functools import partial
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -25,11 +27,14 @@ def seconds(loader: Any) -> float:
     return time.perf_counter() - start
 
 
-def pairs(loader: Any, laps: int) -> list[tuple[float, float]]:
-    """Time plain and traced epochs in turn, with each going first as often."""
-    both, found = [loader, dlviz.trace(loader)], []
+def pairs(make: Any, laps: int) -> list[tuple[float, float]]:
+    """Time plain and watched epochs in turn, with each going first as often."""
+    plain, watched, found = make(), make(), []
     for lap in range(laps + 1):
-        times = {n: seconds(both[n]) for n in (lap % 2, 1 - lap % 2)}
+        times = {}
+        for n in lap % 2, 1 - lap % 2:
+            with dlviz.watch() if n else contextlib.nullcontext():
+                times[n] = seconds(watched if n else plain)
         found.append((times[0], times[1]))
     return found[1:]
 
@@ -39,9 +44,9 @@ def tracing() -> None:
     dataset: Any = photos.Photos(folder, photos.find_photos(folder), 224)
     numbers: Any = range(100_000)
     for kind in DataLoader, dlviz.UnorderedLoader:
-        trivial = pairs(kind(numbers, 256), 10)
+        trivial = pairs(partial(kind, numbers, 256), 6)
         extra = median(traced - plain for plain, traced in trivial) / len(numbers)
-        real = pairs(kind(dataset, 8, num_workers=2, persistent_workers=True), 30)
+        real = pairs(partial(kind, dataset, 32, num_workers=2, persistent_workers=True), 30)
         ratios = sorted(traced / plain - 1 for plain, traced in real)
         print(
             f"tracing {kind.__name__}: {extra * 1e6:.1f} µs a sample; {median(ratios):+.1%} on "

@@ -16,7 +16,7 @@ settings.register_profile(
 settings.load_profile("dlviz")
 torch.set_num_threads(1)
 if "forkserver" in multiprocessing.get_all_start_methods():
-    multiprocessing.set_forkserver_preload(["dlviz"])  # so that each worker need not import torch
+    multiprocessing.set_forkserver_preload(["dlviz.tracing.trace"])  # so workers need no imports
 
 
 SLOW_FOLDERS = {"course", "frameworks", "notebooks"}

@@ -104,6 +104,8 @@ def test_samplers_and_batching_need_only_torch_and_numpy(imports):
 
 
 def test_importing_dlviz_loads_no_matplotlib_and_nothing_of_jupyter():
-    loaded = python("-c", "import sys, dlviz; dlviz.UnorderedLoader, dlviz.watch; print(*sys.modules)").stdout.split()
+    loaded = python(
+        "-c", "import sys, dlviz; dlviz.UnorderedLoader, dlviz.watch; print(*sys.modules)"
+    ).stdout.split()
     unwanted = "matplotlib", "IPython", "ipy", "jupyter", "anywidget", "traitlets", "nbformat"
     assert "dlviz" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
