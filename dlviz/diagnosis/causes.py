@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ class Finding:
     evidence: str
     fix: str
     gain: float  # how many times faster an epoch would be
+    changes: dict[str, Any] = field(default_factory=dict, hash=False)  # to the loader's arguments
+    gain_range: tuple[float, float] | None = None  # if the gain rests on an assumption
+    predicted: bool = True  # False if no gain can be predicted
 
     def __str__(self) -> str:
         gain = f" Predicted gain: {self.gain:.1f} times faster." if self.gain >= 1.05 else ""
