@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from time import perf_counter, process_time
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import Subset, get_worker_info
 
+from ._common import machine, stacks
+from ._common.batches import nbytes
 from ._common.datasets import underlying_key
 from ._common.keys import is_batch_of_keys
+from ._common.stacks import Site
 
+COLLATING = -1  # in place of the number of a call to the dataset
 MAX_NOTE_LENGTH = 1000
 SLOW_SECONDS = 0.005  # a shorter load is not worth a task or a colour of its own
 SLOW_FACTOR = 8  # times the typical load
@@ -33,6 +39,8 @@ class Load(NamedTuple):
     stages: list[tuple[int, str, float, float, dict[str, Any]]]  # call, name, start, end, notes
     collation: tuple[float, float, float, int] | None  # start, end, CPU seconds, batch's bytes
     samples_per_call: int = 1
+    stacks: Sequence[tuple[int, Site, float]] = ()  # the call or COLLATING, a site, and seconds
+    queue_seconds: float = 0.0  # spent waiting for a core, in all
 
 
 class WorkerStarted(NamedTuple):
@@ -118,7 +126,7 @@ def stage(name: str, /, **notes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if probe and call is not None and probe.call == call:
+        if probe and call not in (None, COLLATING) and probe.call == call:
             notes = {key: _plain_note(value) for key, value in notes.items()}
             probe.stages.append((call, name, start, perf_counter(), notes))
 
@@ -144,15 +152,27 @@ class Probe:
         self.stages: list[tuple[int, str, float, float, dict[str, Any]]] = []
         self.collation: tuple[float, float, float, int] | None = None
         self.call: int | None = None  # the number of the call to the dataset that is under way
+        self._stacks: dict[tuple[int, Site], float] = defaultdict(float)
 
     def __enter__(self) -> Probe:
         self._outer, _probes[get_ident()] = _probes.get(get_ident()), self
+        self._queue_seconds, self._sampled_at = -machine.queue_seconds(), perf_counter()
+        stacks.sampler.add(self._sample)
         return self
 
     def __exit__(self, *_: object) -> None:
+        stacks.sampler.remove()
+        self._queue_seconds += machine.queue_seconds()
         del _probes[get_ident()]
         if self._outer:
             _probes[get_ident()] = self._outer
+
+    def _sample(self, frame: FrameType) -> None:
+        """Charge the time since the last sample to where the loading thread now is."""
+        call, before, self._sampled_at = self.call, self._sampled_at, perf_counter()
+        roots = Probe.load.__code__, Probe.collate.__code__
+        if call is not None and (site := stacks.site_of(frame, roots)):
+            self._stacks[call, site] += self._sampled_at - before
 
     def load(self, get: Callable[[Any], Any], key: Any) -> Any:
         self.call = len(self.keys)
@@ -174,8 +194,12 @@ class Probe:
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
         cpu, start = process_time(), perf_counter()
+        self.call = COLLATING
         batch = collate_fn(samples)
-        self.collation = start, perf_counter(), process_time() - cpu, _nbytes(batch)
+        self.call = None
+        self.collation = start, perf_counter(), process_time() - cpu, 0
+        with contextlib.suppress(Exception):  # a container of the user's own may refuse to be read
+            self.collation = *self.collation[:3], nbytes(batch)
         return batch
 
     def finish(self, dataset: Any) -> Load:
@@ -185,15 +209,8 @@ class Probe:
         if isinstance(dataset, Subset) or set(map(type, keys)) != {int}:
             keys = [underlying_key(dataset, key) for key in keys]
         worker = -1 if info is None else info.id
-        return Load(worker, keys, array("d", self.times), self.stages, self.collation, per_call)
-
-
-def _nbytes(batch: Any, depth: int = 4) -> int:
-    """Return the bytes in a batch's dense tensors and arrays."""
-    if depth and isinstance(batch, (Mapping, list, tuple)):
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        return sum(_nbytes(item, depth - 1) for item in items)
-    try:
-        return int(batch.nbytes)
-    except Exception:  # not an array, or a sparse one
-        return 0
+        seen = sorted(
+            (*key, each) for key, each in list(self._stacks.items()) if key[0] < len(keys)
+        )
+        measured = array("d", self.times), self.stages, self.collation
+        return Load(worker, keys, *measured, per_call, seen, self._queue_seconds)

@@ -77,3 +77,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf if isinstance(leaf, np.ndarray) else leaf.to(device)
 
     return map_leaves(move, batch)
+
+
+def nbytes(batch: Any, depth: int = 6) -> int:
+    """Return the bytes in a batch's dense tensors and arrays, also inside plain objects."""
+    if isinstance(batch, (torch.Tensor, np.ndarray)):
+        return batch.nbytes if getattr(batch, "layout", torch.strided) is torch.strided else 0
+    if not depth or isinstance(batch, (str, int, float, type, types.ModuleType)):
+        return 0
+    fields = fields_of(batch) or getattr(batch, "__dict__", {})
+    return sum(nbytes(each, depth - 1) for each in fields.values())

@@ -13,6 +13,7 @@ from pathlib import Path
 MiB, GiB = 2**20, 2**30
 
 
+SCHEDSTAT = "/proc/thread-self/schedstat"
 SHM = "/dev/shm"
 
 
@@ -60,6 +61,15 @@ def usable_cores() -> float:
     return min([cores or 1, *(int(quota) / int(per) for quota, per in quotas if quota.isdigit())])
 
 
+def queue_seconds() -> float:
+    """Return how long this thread has so far waited for a core, or 0 if the system does not say."""
+    try:
+        with open(SCHEDSTAT, "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
 def _cgroup(name: str, controller: str = "") -> list[str]:
     """Read a setting from this process's control group and from each one above it."""
     own, values = Path(), []
@@ -90,4 +100,5 @@ def largest_budget() -> int:
 
 def local_ranks() -> int:
     """Return how many ranks the launcher has started on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    names = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"
+    return next((int(os.environ[n]) for n in names if os.environ.get(n, "").isdigit()), 1) or 1

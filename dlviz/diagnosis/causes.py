@@ -14,8 +14,7 @@ from ..events import SLOW_SECONDS
 from ..simulation import simulation
 from ..simulation.clock import Work
 from ..simulation.costs import COPY_RATE, FULL_LOAD
-from ..timeline.record import is_slow
-from ..timeline.tables import Tables, lengths
+from ..timeline.tables import Tables, is_slow, lengths
 from .baseline import Baseline
 
 MIN_GAIN = 1.1  # a smaller gain is within the error of the simulator, and is not reported

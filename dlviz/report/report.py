@@ -57,7 +57,7 @@ class Report:
         Args:
             path: The file to write or replace, whose name must end in .html.
         """
-        from ..viz import embed  # viz loads matplotlib, which `import dlviz` must not
+        from ..viz import embed
 
         path = output_path(path)
         if not embed.is_html(path):

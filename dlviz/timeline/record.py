@@ -11,8 +11,8 @@ import numpy as np
 
 from .._common.checks import whole_number
 from .._common.text import name_key, plural, printable, span
-from ..events import slow_threshold
-from . import files, gpu
+from . import files, gpu, hotspots
+from .hotspots import Hotspot
 from .tables import Tables, lengths, step_seconds
 
 if TYPE_CHECKING:
@@ -135,6 +135,24 @@ class Timeline:
         """
         rows = np.argsort(-lengths(self._tables.samples), kind="stable")
         return samples_at(self._tables, rows[: whole_number("n", n)])
+
+    def hotspots(self, n: int = 5) -> list[Hotspot]:
+        """Return the lines on which loading spent the most time, computing or waiting.
+
+        Args:
+            n: How many to return, at most.
+
+        Returns:
+            Records with `.file`, `.line`, `.function` and `.share`, the largest first. `.function`
+            is the transform's class or the library call under that line. Time in slow samples has
+            records of its own, with `.slow` set. A simulated timeline has none.
+
+        Example:
+            >>> from dlviz import simulate
+            >>> for spot in simulate([1, 3]).hotspots():
+            ...     print(f"{spot.share:.0%} is in {spot}")
+        """
+        return hotspots.find(self._tables)[: whole_number("n", n)]
 
     def to_frame(self) -> pandas.DataFrame:
         """Return the loads as a table. This needs pandas.
@@ -265,11 +283,6 @@ def samples_at(tables: Tables, rows: np.ndarray) -> list[Sample]:
             sample.notes.update(tables.values[notes])
         found.append(sample)
     return found
-
-
-def is_slow(seconds: np.ndarray) -> np.ndarray:
-    """Mark the loads that stand out: many times the typical one, and long enough to notice."""
-    return seconds >= slow_threshold(np.median(seconds) if len(seconds) else 0)
 
 
 def headline(timeline: Timeline) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..events import Copied, Delivered, Event, Load, Loaded, Pinned, WorkerStarted
+from ..events import COLLATING, Copied, Delivered, Event, Load, Loaded, Pinned, WorkerStarted
 from .copies import CopyClock
 from .tables import COLUMNS, MAIN, Settings, Tables, blank
 
@@ -127,12 +127,25 @@ def _table(name: str, rows: list[tuple[Any, ...]]) -> np.ndarray:
     return np.array([row + defaults[len(row) :] for row in rows], COLUMNS[name])
 
 
+def _shared_out(queue_seconds: list[float], calls: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """Divide each load's wait for a core among its calls, by how much each computed."""
+    load = np.arange(len(calls)).repeat(calls)
+    weights = samples["cpu"] + 1e-5  # a call that only waits still needs a core to return
+    shares = weights / np.bincount(load, weights)[load]
+    return np.clip(np.array(queue_seconds)[load] * shares, 0, samples["end"] - samples["start"])
+
+
 def _bytes_of(load: Load) -> int:
     """Return an upper estimate of a load's memory, from the sizes of CPython's objects."""
     keys = 72 * len(load.keys) * load.samples_per_call
     if load.keys and type(load.keys[0]) is not int:
         keys += 4 * len(repr(load.keys))
-    return 850 + keys + sum(450 + 8 * len(repr(notes)) for *_, notes in load.stages)
+    return (
+        950
+        + keys
+        + 400 * len(load.stacks)
+        + sum(450 + 8 * len(repr(notes)) for *_, notes in load.stages)
+    )
 
 
 class _Builder:
@@ -141,8 +154,9 @@ class _Builder:
     def __init__(self, epochs: list[EpochLog]) -> None:
         self.rows: dict[str, list[Any]] = {name: [] for name in COLUMNS if name != "samples"}
         self.values: list[Any] = [{}]
-        self._names: dict[str, int] = {}
+        self._names: dict[Any, int] = {}  # stages' names and sites, which repeat
         self._loads: list[tuple[int, int, int, bool, int]] = []
+        self._queue_seconds: list[float] = []
         self._keys: list[Any] = []
         self._times = array("d")
         for number, epoch in enumerate(epochs):
@@ -181,14 +195,23 @@ class _Builder:
 
     def _add_load(self, load: Load, early: bool) -> None:
         for call, name, start, end, notes in load.stages:
-            if name not in self._names:
-                self._names[name] = self._store(name)
             row, where = len(self._keys) + call, self._store(notes) if notes else 0
-            self.rows["stages"].append((row, self._names[name], where, start, end))
+            self.rows["stages"].append((row, self._store_once(name), where, start, end))
         batch = len(self.rows["batches"])
+        for call, site, seconds in load.stacks:
+            table, row = (
+                ("collate", batch) if call == COLLATING else ("sample", len(self._keys) + call)
+            )
+            self.rows[f"{table}_stacks"].append((row, self._store_once(site), round(seconds * 1e6)))
+        self._queue_seconds.append(load.queue_seconds)
         self._loads.append((batch, load.worker, load.samples_per_call, early, len(load.keys)))
         self._keys += load.keys
         self._times += load.times
+
+    def _store_once(self, value: Any) -> int:
+        if value not in self._names:
+            self._names[value] = self._store(value)
+        return self._names[value]
 
     def _store(self, value: Any) -> int:
         self.values.append(value)
@@ -201,6 +224,7 @@ class _Builder:
         for name, column in zip(("batch", "worker", "count", "early"), columns, strict=True):
             samples[name] = column.repeat(calls)
         samples["start"], samples["end"], samples["cpu"] = np.reshape(self._times, (-1, 3)).T
+        samples["queue_cpu"] = _shared_out(self._queue_seconds, calls, samples)
         samples["key"] = [
             key if type(key) is int and 0 <= key < 2**63 else ~self._store(key)
             for key in self._keys

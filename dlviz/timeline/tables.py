@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ..events import slow_threshold
+
 MAIN = -1  # instead of a worker's number: the training process
 MAX_WORKERS = 4096  # in a file or a simulation
 
@@ -28,9 +30,12 @@ COLUMNS = {
     # `stop` is when the training loop asked beyond the last batch
     "epochs": row_type("", "start stop end"),
     "startups": row_type("epoch worker", "start end"),
-    # One call to the dataset, which returned `count` samples
-    "samples": row_type("batch worker key count early", "start end cpu"),
+    # One call to the dataset, which returned `count` samples. It waited `queue_cpu` for a core.
+    "samples": row_type("batch worker key count early", "start end cpu queue_cpu"),
     "stages": row_type("sample name notes", "start end"),
+    # Microseconds that were seen at a `site` in `values`: a file, a line and a function
+    "sample_stacks": row_type("sample site micros", ""),
+    "collate_stacks": row_type("batch site micros", ""),
     # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`.
     # During that step, the loop may have been away in another loader, as for validation.
     "batches": row_type(
@@ -72,6 +77,8 @@ class Settings:
     cores: float = within(1, 0.001, 2**16)
     rank: int = within(0, 0, 2**31)
     world_size: int = within(1, 1, 2**31)
+    local_ranks: int = within(1, 1, 2**31)  # that share this machine
+    run_queue: bool = False  # whether waiting for a core was measured
     label: str = ""  # the dataset, and the line that made the loader
     machine: str = ""  # the system, and the versions of Python and torch
     incomplete: str = ""  # why loads are missing from the record, if they are
@@ -89,6 +96,8 @@ class Tables:
     startups: np.ndarray
     samples: np.ndarray
     stages: np.ndarray  # in the order of their samples
+    sample_stacks: np.ndarray  # likewise
+    collate_stacks: np.ndarray
     batches: np.ndarray
     values: list[Any]
     settings: Settings
@@ -138,3 +147,8 @@ def total_until(times: np.ndarray, starts: np.ndarray, ends: np.ndarray, rates: 
     order = edges.argsort()
     edges, level = edges[order], np.concatenate([rates, -rates])[order].cumsum()
     return np.interp(times, edges, np.concatenate([[0], (level[:-1] * np.diff(edges)).cumsum()]))
+
+
+def is_slow(seconds: np.ndarray) -> np.ndarray:
+    """Mark the loads that stand out: many times the typical one, and long enough to notice."""
+    return seconds >= slow_threshold(np.median(seconds) if len(seconds) else 0)

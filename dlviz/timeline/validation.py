@@ -23,9 +23,9 @@ def check_tables(tables: Tables) -> None:
         "key": (-values, math.inf),
         "early": (0, 2),
         "count": (0, 2**31),
-        **dict.fromkeys(["name", "notes"], (0, values)),
-        **dict.fromkeys(["number", "nbytes"], (0, math.inf)),
-        **dict.fromkeys(["cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
+        **dict.fromkeys(["name", "notes", "site"], (0, values)),
+        **dict.fromkeys(["number", "nbytes", "micros"], (0, math.inf)),
+        **dict.fromkeys(["cpu", "queue_cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
     }
     earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
     earlier |= {"pin_end": "pin_start", "copy_end": "copy_start", "away_end": "away_start"}
@@ -46,5 +46,8 @@ def check_tables(tables: Tables) -> None:
     kinds = np.array([type(each) for each in tables.values])
     if set(kinds[stages["name"]]) - {str} or set(kinds[stages["notes"]]) - {dict}:
         raise ValueError("a stage's name or notes are wrong")
+    for site in np.union1d(tables.sample_stacks["site"], tables.collate_stacks["site"]).tolist():
+        if kinds[site] is not tuple or list(map(type, tables.values[site])) != [str, int, str]:
+            raise ValueError("a stack's site is wrong")
     if dict in set(kinds[~keys[keys < 0]]):
         raise ValueError("a sample's key is wrong")

@@ -107,6 +107,8 @@ def _settings(get: Any, sampler: Any, batched: bool) -> dict[str, Any]:
         "loader_device": "",
         "stream": isinstance(get("dataset"), IterableDataset),
         "cores": machine.usable_cores(),
+        "run_queue": os.path.exists(machine.SCHEDSTAT),
+        "local_ranks": machine.local_ranks(),
         "rank": rank,
         "world_size": world_size,
         "machine": f"{system}, Python {platform.python_version()}, torch {torch.__version__}",

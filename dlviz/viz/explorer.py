@@ -12,8 +12,8 @@ from .._common import machine
 from .._common.text import span
 from ..simulation import simulation
 from ..simulation.costs import Costs
-from ..timeline.record import Timeline, headline, is_slow
-from ..timeline.tables import Settings
+from ..timeline.record import Timeline, headline
+from ..timeline.tables import Settings, is_slow
 from . import scene
 from .player import Player, with_still
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._common.text import name_key, shorten, span
-from ..timeline.record import Timeline, headline, is_slow, samples_at, tables_of
-from ..timeline.tables import Tables, lengths, total_until
+from ..timeline import hotspots
+from ..timeline.record import Timeline, headline, samples_at, tables_of
+from ..timeline.tables import Tables, is_slow, lengths, total_until
 
 MAX_BARS = 12_000  # in a whole chart, which keeps a saved notebook small
 MAX_TEXT = 600_000  # bytes of tooltips, likewise
@@ -180,8 +181,9 @@ class Panel:
 
     def _sample_tips(self, rows: np.ndarray) -> list[str]:
         tips = []
-        for sample in samples_at(self._tables, rows):
-            lines = [name_key(sample.index)]
+        spots = hotspots.of_samples(self._tables, rows)
+        for sample, spot in zip(samples_at(self._tables, rows), spots, strict=True):
+            lines = [name_key(sample.index), *[f"mostly in {spot}".replace("`", "")] * bool(spot)]
             lines += [f"{name}: {span(seconds)}" for name, seconds in sample.stages.items()]
             lines += [f"{name} = {value}" for name, value in sample.notes.items()]
             tips.append("\n".join(shorten(line, 120) for line in lines[:16]))

@@ -48,7 +48,7 @@ class AfterTorch:
 
     def start(self) -> None:
         try:
-            from dlviz.cli.recording import install
+            from ..recording import install
 
             install(self.folder)
         except Exception as error:  # such as another environment's older torch
