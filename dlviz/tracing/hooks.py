@@ -107,7 +107,7 @@ def _settings(get: Any, sampler: Any, batched: bool) -> dict[str, Any]:
         "loader_device": "",
         "stream": isinstance(get("dataset"), IterableDataset),
         "cores": machine.usable_cores(),
-        "run_queue": os.path.exists(machine.SCHEDSTAT),
+        "run_queue": machine.queue_seconds() > 0,
         "local_ranks": machine.local_ranks(),
         "rank": rank,
         "world_size": world_size,

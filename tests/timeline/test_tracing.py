@@ -145,13 +145,13 @@ def test_profile_stops_after_max_batches():
 def test_a_long_run_stays_under_the_cap(dataset):
     traced = trace(DataLoader(dataset, 4))
     list(traced)
-    traced._trace.recorder = Recorder(max_bytes=200_000)
+    traced._trace.recorder = Recorder(max_bytes=300_000)
     tracemalloc.start()
     try:
         for _ in range(3000 // len(dataset)):
             list(traced)
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 200_000
+        assert tracemalloc.get_traced_memory()[0] < 300_000
     finally:
         tracemalloc.stop()
     assert "older batches were dropped" in repr(traced.timeline)
