@@ -1,150 +1,134 @@
-"""`diagnose` and `simulate` against real runs. Name diagnoses or predictions to run one."""
+"""`diagnose` on planted causes, on a quiet machine and beside busy processes.
 
-import math
+With --simulation, the error of `simulate` against real runs instead.
+"""
+
+import argparse
+import importlib
 import random
-import re
-import sys
-import time
+import tempfile
 import warnings
+from collections import Counter
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from planted import CORES, PLANTED, Case, Data, Planted, loader, run, serving
 
 import dlviz
-from dlviz._common.machine import usable_cores
 from dlviz.bench import photos
-from dlviz.bench.synthetic import Computing, Ready, Waiting, compute, slow_start
+from dlviz.bench.synthetic import Computing, Waiting
 
-CORES = math.ceil(usable_cores())
+TARGETS = {
+    "cause": "the right cause is first",
+    "line": "the planted line is the first hotspot",
+    "harmless": "followed advice slows the epoch by at most 5%",
+    "gain": "the real gain is within 25% of the prediction, or in its range",
+}
 
 
-class Case(NamedTuple):
-    cause: str
-    dataset: Any
-    options: dict[str, Any]
-    step_seconds: float = 0
-    cheaper: Any = None  # the dataset after the user's own work, where that is the advice
+def follow(planted: Planted, case: Case, finding: Any) -> Case | None:
+    """Return the case after the advice is taken, if there is a way to take it."""
+    if finding.changes:
+        return replace(case, options=case.options | dict(finding.changes))
+    if finding.cause == "cpu_contention" and case.busy:
+        return replace(case, busy=0)
+    if finding.cause == planted.cause and case.remedy:
+        return replace(case, **case.remedy)
+    return None
+
+
+def epoch_seconds(timelines: dict[int, Any]) -> float:
+    return max(timeline.epoch(-1).duration for timeline in timelines.values())
+
+
+def score(planted: Planted, case: Case, busy: bool) -> tuple[dict[str, bool], str]:
+    """Run a case. Return whether it meets each target that applies to it, and a line to print."""
+    before = run(case)
+    findings = dlviz.diagnose(before if case.ranks > 1 else before[0]).findings
+    first: Any = findings[0] if findings else None
+    named = first.cause if first else "nothing"
+    right = {planted.cause, *planted.also, *(planted.when_busy if busy else ())}
+    met, text = {"cause": named in right}, f"named {named:19}"
+    if place := planted.line():
+        spots = before[case.ranks - 1].hotspots()
+        found = (Path(spots[0].file).name, spots[0].line) if spots else ("nothing", 0)
+        met["line"] = found == place
+        text += f" at {found[0]}:{found[1]}"
+    if first and (changed := follow(planted, case, first)):
+        gain = epoch_seconds(before) / epoch_seconds(run(changed))
+        met |= {"harmless": 1 / gain <= 1.05, "predicted": first.predicted}
+        text += f" {first.changes or 'by hand'} gained {gain:.2f}"
+        if first.predicted:
+            low, high = first.gain_range or (first.gain, first.gain)
+            met["gain"] = abs(gain / first.gain - 1) <= 0.25 or low <= gain <= high
+            text += f", predicted {first.gain:.2f} ({low:.2f} to {high:.2f})"
+    if missed := [target for target in TARGETS if met.get(target) is False]:
+        text += f"  MISSED {', '.join(missed)}"
+    return met, text
+
+
+def summarise(title: str, scores: list[dict[str, bool]]) -> None:
+    counts = Counter(pair for met in scores for pair in met.items())
+    print(f"\n{title}: {len(scores)} runs")
+    for target, meaning in TARGETS.items():
+        if total := counts[target, True] + counts[target, False]:
+            share = counts[target, True] / total
+            print(f"  {counts[target, True]} of {total} ({share:.0%}): {meaning}")
+    print(f"  {counts['predicted', False]} had advice followed, but no predicted gain")
+    print(f"  {sum('harmless' not in met for met in scores)} had no advice that could be followed")
+
+
+def diagnoses(chosen: list[Planted], conditions: list[str], dry_run: bool) -> None:
+    scores: dict[str, list[dict[str, bool]]] = {}
+    with tempfile.TemporaryDirectory() as folder, serving() as port:
+        for planted in chosen:
+            if planted.needs and not find_spec(planted.needs):
+                print(f"{planted.name} is skipped: pip install {planted.needs}")
+                continue
+            quiet = planted.build(Data(Path(folder), port))
+            for condition in conditions:
+                busy = condition == "busy"
+                case = replace(quiet, busy=quiet.busy + CORES * busy)
+                if dry_run:
+                    planted.line()
+                    text = f"epoch {epoch_seconds(run(case)):.2f} s"
+                    if case.remedy:
+                        text += (
+                            f", remedied {epoch_seconds(run(replace(case, **case.remedy))):.2f} s"
+                        )
+                else:
+                    met, text = score(planted, case, busy)
+                    scores.setdefault(planted.group, []).append(met)
+                print(
+                    f"{planted.group:6}{condition:6}{planted.name:22}{planted.cause:20}{text}",
+                    flush=True,
+                )
+    for group, each in scores.items():
+        summarise(group, each)
+    if len(scores) > 1:
+        summarise("all", [met for each in scores.values() for met in each])
 
 
 def tail(count: int, every: int, slow: float, typical: float) -> list[float]:
     return random.Random(0).sample([typical if n % every else slow for n in range(count)], count)
 
 
-def loader(size: int, workers: int, **more: Any) -> dict[str, Any]:
-    return {"batch_size": size, "num_workers": workers, "persistent_workers": workers > 0, **more}
-
-
-def jpegs(side: int, small_only: bool) -> photos.Photos:
-    names = photos.find_photos(folder := photos.photo_folder())
-    return photos.Photos(folder, [n for n in names if int(n[:3]) % 50 != 7 or not small_only], side)
-
-
-def cases() -> list[Case]:
-    rows = TensorDataset(torch.rand(100_000, 32), torch.rand(100_000))
-    fresh = {"persistent_workers": False}
-    ours = {"kind": dlviz.UnorderedLoader}
-    return [
-        Case("slow_samples", Waiting(tail(1000, 10, 0.05, 0)), loader(4, 4)),
-        Case("slow_samples", Waiting(tail(1600, 100, 0.5, 0.002)), loader(16, 8), 0.01),
-        Case("slow_samples", Waiting(tail(600, 30, 0.15, 0.001)), loader(2, 3), 0.002),
-        Case("slow_samples", Waiting(tail(800, 50, 0.3, 0.003), 7), loader(8, 6), 0.005),
-        Case("too_few_workers", Waiting([0.01] * 200), loader(4, 0), 0.005),
-        Case("too_few_workers", Waiting([0.02] * 256), loader(8, 2), 0.02),
-        Case("too_few_workers", Waiting(tail(400, 2, 0.015, 0.01)), loader(4, 3, **ours), 0.004),
-        Case("too_few_workers", Computing([0.005] * 300), loader(8, 1)),
-        Case(
-            "costly_samples",
-            Computing([0.01] * 160 * CORES),
-            loader(8, CORES),
-            0.005,
-            Computing([0.005] * 160 * CORES),
-        ),
-        Case(
-            "costly_samples",
-            Computing([0.004] * 320 * CORES),
-            loader(8, 2 * CORES, **ours),
-            0,
-            Computing([0.002] * 320 * CORES),
-        ),
-        Case("costly_samples", jpegs(768, True), loader(2, CORES), 0, jpegs(384, True)),
-        Case("per_sample_overhead", rows, loader(256, 0)),
-        Case("per_sample_overhead", rows, loader(1024, 2), 0.001),
-        Case("batch_transfer", Ready(1000, 3, 224, 224), loader(32, 2)),
-        Case("batch_transfer", Ready(200, 3, 512, 512), loader(4, 1), 0.002),
-        Case(
-            "worker_startup",
-            Waiting([0.002] * 200),
-            loader(4, 2, worker_init_fn=slow_start(0.6), **fresh),
-            0.004,
-        ),
-        Case(
-            "worker_startup",
-            Waiting([0.001] * 128),
-            loader(8, 2, multiprocessing_context="spawn", **fresh),
-        ),
-        Case("training_step", Waiting([0.002] * 200), loader(8, 2), 0.05),
-        Case("training_step", Waiting(tail(400, 40, 0.04, 0.001)), loader(8, 4, **ours), 0.03),
-        Case("training_step", jpegs(96, True), loader(8, 1), -0.06),
-    ]
-
-
-def run(dataset: Any, options: dict[str, Any], step_seconds: float) -> dlviz.Timeline:
-    """Trace two epochs. A negative step computes, and does not wait."""
-    options = dict(options)
-    traced = dlviz.trace(options.pop("kind", DataLoader)(dataset, **options))
-    for _ in range(2):
-        for _ in traced:
-            if step_seconds:
-                time.sleep(step_seconds) if step_seconds > 0 else compute(-step_seconds)
-    return traced.timeline
-
-
-def follow(case: Case, fix: str) -> tuple[Any, dict[str, Any]] | None:
-    """Do what the words of a fix say."""
-    if "BatchIndexed" in fix:
-        return dlviz.BatchIndexed(case.dataset), case.options
-    if "UnorderedLoader" in fix:
-        return case.dataset, case.options | {"kind": dlviz.UnorderedLoader}
-    if said := re.search(r"[Pp]ass (\w+)=(\w+)", fix):
-        value = int(said[2]) if said[2].isdigit() else said[2] == "True"
-        return case.dataset, case.options | {said[1]: value}
-    return (case.cheaper, case.options) if case.cheaper and "cheaper" in fix else None
-
-
-def diagnoses() -> None:
-    named = helped = advised = 0
-    for case in (everything := cases()):
-        before = run(case.dataset, case.options, case.step_seconds)
-        first = dlviz.diagnose(before).findings[0]
-        named += first.cause == case.cause
-        line = f"{case.cause:20} named {first.cause:20}"
-        if first.cause != "training_step":
-            advised += 1
-            if changed := follow(case, first.fix):
-                after = run(*changed, case.step_seconds)
-                gain = before.epoch(-1).duration / after.epoch(-1).duration
-                helped += gain > 1.05
-                line += f" predicted {first.gain:4.1f}, gained {gain:4.1f}: {first.fix[:60]}"
-        print(line, flush=True)
-    print(f"named {named} of {len(everything)}; the advice helped in {helped} of {advised}")
-
-
 def misses(dataset: Any, options: dict[str, Any], changes: list[dict[str, Any]]) -> list[float]:
     """Predict each change from one run, and return by how much a real run's later epoch differs."""
-    measured, found = run(dataset, options, 0.003), []
+    measured, found = run(Case(dataset, options, 0.003))[0], []
     for change in changes:
         real = options | change
-        if real.pop("loader", None):
-            real["kind"] = dlviz.UnorderedLoader
-        truth = run(dataset, real, 0.003 * real["batch_size"] / options["batch_size"])
+        truth = run(Case(dataset, real, 0.003 * real["batch_size"] / options["batch_size"]))[0]
         predicted = dlviz.simulate(measured, **change)
         found.append(predicted.epoch(-1).duration / truth.epoch(-1).duration - 1)
     return found
 
 
-def predictions() -> None:
+def simulation_errors() -> None:
     changes: list[dict[str, Any]] = [
         {},
         {"num_workers": 1},
@@ -155,9 +139,10 @@ def predictions() -> None:
         {"loader": "dlviz", "in_order": False},
         {"loader": "dlviz", "in_order": True},
     ]
+    jpegs = photos.Photos(folder := photos.photo_folder(), photos.find_photos(folder), 224)
     kinds: dict[str, list[Any]] = {
         "wait": [Waiting(tail(600, 10, 0.04, 0)), Waiting(tail(480, 60, 0.25, 0.002))],
-        "compute": [Computing(tail(480, 60, 0.1, 0.003)), jpegs(224, False)],
+        "compute": [Computing(tail(480, 60, 0.1, 0.003)), jpegs],
     }
     for kind, datasets in kinds.items():
         errors = []
@@ -171,9 +156,28 @@ def predictions() -> None:
         print(f"samples {kind}: median error {median(sizes):.1%}, worst {max(sizes):.1%}")
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="names of cases or of causes (default: all)")
+    parser.add_argument("--set", choices=["open", "blind"], help="default: both")
+    parser.add_argument("--condition", choices=["quiet", "busy"], help="default: both")
+    parser.add_argument("--dry-run", action="store_true", help="time the cases, with no diagnosis")
+    parser.add_argument("--simulation", action="store_true", help="measure `simulate` instead")
+    args = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
-    for part in diagnoses, predictions:
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+    if args.simulation:
+        return simulation_errors()
+    for group in [args.set] if args.set else ["open", "blind"]:
+        importlib.import_module(f"{group}_diagnosis")
+    known = {word for each in PLANTED for word in (each.name, each.cause)}
+    if unknown := set(args.cases) - known:
+        parser.error(
+            f"no case {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}."
+        )
+    chosen = [each for each in PLANTED if not args.cases or {each.name, each.cause} & {*args.cases}]
+    diagnoses(chosen, [args.condition] if args.condition else ["quiet", "busy"], args.dry_run)
+
+
+if __name__ == "__main__":
+    main()
