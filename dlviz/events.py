@@ -17,6 +17,7 @@ from torch.utils.data import Subset, get_worker_info
 from ._common import machine, stacks
 from ._common.batches import nbytes
 from ._common.datasets import underlying_key
+from ._common.frames import is_library
 from ._common.keys import is_batch_of_keys
 from ._common.stacks import Site
 
@@ -172,6 +173,8 @@ class Probe:
         call, before, self._sampled_at = self.call, self._sampled_at, perf_counter()
         roots = Probe.load.__code__, Probe.collate.__code__
         if call is not None and (site := stacks.site_of(frame, roots)):
+            if call == COLLATING and is_library(site[0]):
+                site = *site[:2], "collate_fn"
             self._stacks[call, site] += self._sampled_at - before
 
     def load(self, get: Callable[[Any], Any], key: Any) -> Any:
