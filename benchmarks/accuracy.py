@@ -104,7 +104,7 @@ def diagnoses(chosen: list[Planted], conditions: list[str], dry_run: bool) -> No
                     met, text = score(planted, case, busy)
                     scores.setdefault(planted.group, []).append(met)
                 print(
-                    f"{planted.group:6}{condition:6}{planted.name:22}{planted.cause:20}{text}",
+                    f"{planted.group:6}{condition:6}{planted.name:26}{planted.cause:20}{text}",
                     flush=True,
                 )
     for group, each in scores.items():
