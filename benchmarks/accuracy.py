@@ -47,7 +47,7 @@ def epoch_seconds(timelines: dict[int, Any]) -> float:
 
 def score(planted: Planted, case: Case, busy: bool) -> tuple[dict[str, bool], str]:
     """Run a case. Return whether it meets each target that applies to it, and a line to print."""
-    before = run(case)
+    before: Any = run(case)
     findings = dlviz.diagnose(before if case.ranks > 1 else before[0]).findings
     first: Any = findings[0] if findings else None
     named = first.cause if first else "nothing"
