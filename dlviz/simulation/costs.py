@@ -14,6 +14,7 @@ from .clock import Work
 COPY_RATE = 200e6  # bytes a second; collation that is slower still is computing, not copying
 STACKING_RATIO, RECEIVING_RATIO = 0.5, 0.4  # UnorderedLoader's cost over torch's, as measured
 FULL_LOAD = 0.75  # of the cores: beyond this, a load that seems to wait is waiting for a core
+UNEVEN = 1.25  # the largest worker's part of a stream over the mean, if it matters
 MAX_SAMPLES, MAX_SECONDS = 10**7, 10**9  # limits on made-up costs
 
 
@@ -26,6 +27,7 @@ class Costs:
     wait: np.ndarray
     count: np.ndarray  # samples
     sizes: np.ndarray | None = None  # calls in each batch, as measured
+    owners: np.ndarray | None = None  # in a stream, the worker that each call is tied to
     stages: dict[str, np.ndarray] = field(default_factory=dict)  # each one's share of the call
     notes: dict[int, dict[str, Any]] = field(default_factory=dict)
     known_slow: dict[Any, float] = field(default_factory=dict)  # from before this epoch
@@ -41,6 +43,8 @@ class Costs:
     # For the epoch
     startup: float = 0.0
     shutdown: float = 0.0
+    launch: float = 0.0  # what one more worker adds to the start-up
+    measured: float = 0.0  # the seconds that these calls' batches really took
 
     @property
     def seconds(self) -> np.ndarray:
@@ -55,13 +59,26 @@ class Costs:
         if sizes is not None:
             sizes = np.diff(np.unique(np.minimum([0, *sizes.cumsum()], calls)))
         stages = {name: shares[:calls] for name, shares in self.stages.items()}
-        return replace(self, **arrays, sizes=sizes, stages=stages)
+        owners = None if self.owners is None else self.owners[:calls]
+        return replace(self, **arrays, sizes=sizes, owners=owners, stages=stages)
 
     def scaled(self, factors: Any) -> Costs:
         return replace(self, cpu=self.cpu * factors, wait=self.wait * factors)
 
     def with_collation_scaled(self, factor: float) -> Costs:
         return replace(self, collate=Work(self.collate.cpu * factor, self.collate.wait * factor))
+
+    def for_workers(self, before: int, after: int) -> Costs:
+        """Charge each worker's start and end, and share a stream out again."""
+        owners = self.owners
+        if owners is not None and after < before:
+            owners = owners % max(after, 1)
+        elif owners is not None:  # more workers get nothing, unless the stream splits evenly
+            counts = np.bincount(owners, minlength=before)
+            owners = owners if counts.max() > UNEVEN * counts.mean() else None
+        startup = max(self.startup + self.launch * (after - before), 0)
+        shutdown = self.shutdown * (1 + after / before) / 2 if before else self.shutdown
+        return replace(self, owners=owners, startup=startup, shutdown=shutdown)
 
     def for_loader(self, loader: str) -> Costs:
         """Convert costs that were measured under the other loader."""

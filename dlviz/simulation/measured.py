@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..timeline.tables import Tables, lengths, step_seconds, total_until
+from ..timeline.tables import Tables, lengths, step_seconds
 from .clock import Work
-from .costs import FULL_LOAD, Costs
+from .cores import CoreUsage, hardly_computes, queued_seconds
+from .costs import Costs
 
 MESSAGE_SECONDS = 2e-4  # to receive a small batch, where no worker was measured
 START_SECONDS = 0.03  # to fork workers, likewise
+FORK_SECONDS = 0.01  # for each of them
+MAX_FORK_SECONDS = 0.05  # of a longer start-up, the rest is taken to run in parallel
 
 
 def from_tables(tables: Tables, max_calls: int | None = None) -> list[Costs]:
@@ -33,9 +36,11 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
         return None
     samples, batches = tables.samples[rows], tables.batches[kept]
     workers = tables.settings.num_workers
-    cores = _CoreUsage(tables.settings.cores, samples, batches)
+    cores = CoreUsage(tables, tables.settings.cores)
     total = max(samples["count"].sum(), 1)
     cpu, wait = cores.split(samples["start"], samples["end"], samples["cpu"])
+    if tables.settings.run_queue and not hardly_computes(tables):
+        wait = np.maximum(lengths(samples) - cpu - queued_seconds(tables)[rows], 0)
     collation = cores.split(batches["collated"], batches["ready"], batches["collate_cpu"])
     receiving = _receive_seconds(batches) if workers else MESSAGE_SECONDS
     message = min(receiving, MESSAGE_SECONDS)
@@ -43,12 +48,17 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
     # The time between two calls of one batch is the loader's own overhead.
     gaps = (samples["start"][1:] - samples["end"][:-1])[np.diff(samples["batch"]) == 0]
     stages, notes = _stages(tables, rows)
+    startup, shutdown = _startup(tables), float(lengths(tables.epochs, "stop").sum())
+    launch = min(startup / workers, MAX_FORK_SECONDS) if workers else min(startup, FORK_SECONDS)
+    away = lengths(batches, "away_start", "away_end").sum()
+    is_tied = tables.settings.stream and workers and samples["worker"].min() >= 0
     return Costs(
         keys=keys,
         cpu=cpu,
         wait=wait,
         count=samples["count"],
         sizes=calls[kept],
+        owners=samples["worker"] % workers if is_tied else None,
         stages=stages,
         notes=notes,
         known_slow={keys[i]: cpu[i] + wait[i] for i in np.flatnonzero(samples["early"])},
@@ -59,36 +69,11 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
         message=message,
         steps=_steps(np.sort(batches, order="got"), cores),
         step_samples=total / len(batches),
-        startup=_startup(tables),
-        shutdown=float(lengths(tables.epochs, "stop").sum()) if workers else 0.0,
+        startup=startup,
+        shutdown=shutdown if workers else 0.0,
+        launch=launch,
+        measured=float(batches["done"].max() - tables.epochs["start"][0] - away + shutdown),
     )
-
-
-class _CoreUsage:
-    """Tells waiting for a disk or network from waiting for a core."""
-
-    def __init__(self, cores: float, samples: np.ndarray, batches: np.ndarray) -> None:
-        spans = [
-            (samples["start"], samples["end"], samples["cpu"]),
-            (batches["collated"], batches["ready"], batches["collate_cpu"]),
-            (batches["got"], batches["done"], batches["step_cpu"]),
-            (batches["asked"], batches["got"], batches["wait_cpu"] * (batches["worker"] >= 0)),
-        ]
-        starts, ends, cpu = (np.concatenate(each) for each in zip(*spans, strict=True))
-        real = ends > starts
-        self._spans = starts[real], ends[real], cpu[real] / (ends - starts)[real]
-        self._cores = cores
-
-    def split(self, starts: Any, ends: Any, cpu: Any, is_step: bool = False) -> tuple[Any, Any]:
-        """Return the seconds that each span would compute and wait, given a core of its own."""
-        seconds, starts = np.nan_to_num(ends - starts), np.nan_to_num(starts)
-        cpu, margin = np.minimum(cpu, seconds), 0.02
-        before = total_until(starts - margin, *self._spans)
-        after = total_until(starts + seconds + margin, *self._spans)
-        crowded = (after - before) / (seconds + 2 * margin) >= FULL_LOAD * self._cores
-        # A step that hardly computes is waiting for its device, however full the cores are.
-        queued = crowded & (seconds < (6 * cpu if is_step else 16 * cpu + margin)) & (cpu > 0)
-        return cpu, np.where(queued, 0.0, seconds - cpu)
 
 
 def _receive_seconds(batches: np.ndarray) -> float:
@@ -99,7 +84,7 @@ def _receive_seconds(batches: np.ndarray) -> float:
     return float(np.clip(seconds, 0, max(np.quantile(seconds, 0.9), 0)).mean())
 
 
-def _steps(batches: np.ndarray, cores: _CoreUsage) -> tuple[Work, ...]:
+def _steps(batches: np.ndarray, cores: CoreUsage) -> tuple[Work, ...]:
     if len(batches) > 1 and batches["done"][-1] == batches["got"][-1]:
         batches = batches[:-1]  # the loop ended without asking again
     cpu, wait = cores.split(

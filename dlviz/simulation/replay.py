@@ -24,11 +24,11 @@ class Replay:
         self, costs: Costs, settings: Settings, clock: Clock, log: EpochLog | None
     ) -> None:
         self.costs, self.settings, self.clock, self.log = costs, settings, clock, log
-        self.batches = _batches(costs, settings.batch_size)
+        self.batches: Sequence[Sequence[int]] = _batches(costs, settings.batch_size)
         self.loop: deque[Process] = deque()  # where the training loop sleeps
         self.taken = 0
         self._cpu, self._wait = costs.cpu.tolist(), costs.wait.tolist()
-        self._before = [0, *costs.count.cumsum().tolist()]
+        self._counts: list[int] = costs.count.tolist()
 
     def run(self) -> None:
         clock, startup = self.clock, self.costs.startup
@@ -48,7 +48,7 @@ class Replay:
         return self.taken
 
     def size(self, number: int) -> int:
-        return self._before[self.batches[number].stop] - self._before[self.batches[number].start]
+        return sum(map(self._counts.__getitem__, self.batches[number]))
 
     def receiving(self, number: int) -> float:
         return self.costs.message + self.costs.receive * self.size(number)
@@ -56,7 +56,7 @@ class Replay:
     def _train(self) -> Process:
         costs, clock, log, workers = self.costs, self.clock, self.log, self.settings.num_workers
         # A measured step takes longer for a larger batch.
-        mean_size = self._before[-1] / len(self.batches)
+        mean_size = sum(self._counts) / len(self.batches)
         scale = mean_size / costs.step_samples if costs.step_samples else 1.0
         for turn in range(len(self.batches)):
             asked, receiving = clock.now, 0.0
@@ -98,7 +98,8 @@ class Replay:
             collation = loaded, clock.now, costs.collate.cpu * size, round(costs.nbytes * size)
         if self.log:
             stretch = max(loaded - start - wait, 0) / cpu if cpu else 1.0  # from sharing the cores
-            load = self._lay_out(worker, calls, start, stretch)._replace(collation=collation)
+            load = self._lay_out(worker, calls, start, stretch)
+            load = load._replace(collation=collation, queue_seconds=max(stretch - 1, 0) * cpu)
             self.log.observe(Loaded(number, load, early))
         if collate and worker != MAIN:
             yield Work(SENDING_RATIO * self.receiving(number))
@@ -128,18 +129,34 @@ class TorchReplay(Replay):
         self._idle: list[deque[Process]] = [deque() for _ in workers]
         self._in_flight, self._depth = [0 for _ in workers], self.settings.prefetch_factor or 2
         self._ready: dict[int, int] = {}  # the worker of each finished batch, oldest first
-        self._assigned, self._turn = 0, -1
+        self._assigned: list[int] = []
+        self._turn, self._unassigned = -1, self._share_out()
         for _ in range(self._depth * len(workers)):
             self._assign()
         super().run()
 
+    def _share_out(self) -> list[deque[int]]:
+        """Return the batches that each worker may load: any, or those of its own stream."""
+        owners, size = self.costs.owners, self.settings.batch_size
+        if owners is None:
+            return [deque(range(len(self.batches)))] * len(self._queues)
+        if size:
+            streams = [np.flatnonzero(owners == n).tolist() for n in np.unique(owners)]
+            batches = (each[n : n + size] for each in streams for n in range(0, len(each), size))
+            self.batches = sorted(batches)
+        own: list[deque[int]] = [deque() for _ in self._queues]
+        for number, calls in enumerate(self.batches):
+            own[owners[calls[0]]].append(number)
+        return own
+
     def _assign(self) -> None:
-        for _ in range(len(self._queues) if self._assigned < len(self.batches) else 0):
+        for _ in range(len(self._queues) if len(self._assigned) < len(self.batches) else 0):
             worker = self._turn = (self._turn + 1) % len(self._queues)
-            if self.settings.in_order or self._in_flight[worker] < self._depth:
-                self._queues[worker].append(self._assigned)
+            has_room = self.settings.in_order or self._in_flight[worker] < self._depth
+            if has_room and self._unassigned[worker]:
+                self._assigned.append(self._unassigned[worker].popleft())
+                self._queues[worker].append(self._assigned[-1])
                 self._in_flight[worker] += 1
-                self._assigned += 1
                 self.clock.wake(self._idle[worker])
                 return
 
@@ -153,7 +170,9 @@ class TorchReplay(Replay):
             self.clock.wake(self.loop)
 
     def take(self) -> int | None:
-        number = self.taken if self.settings.in_order else next(iter(self._ready), -1)
+        number = (
+            self._assigned[self.taken] if self.settings.in_order else next(iter(self._ready), -1)
+        )
         if number not in self._ready:
             return None
         self._in_flight[self._ready.pop(number)] -= 1

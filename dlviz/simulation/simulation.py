@@ -15,6 +15,7 @@ from ..timeline.record import Timeline, tables_of
 from ..timeline.recorder import EpochLog, Recorder
 from ..timeline.tables import MAX_WORKERS, Settings
 from .clock import Clock, Work
+from .cores import available_cores, with_fine_clock
 from .costs import MAX_SAMPLES, MAX_SECONDS, Costs, from_seconds
 from .measured import from_tables
 from .replay import Replay, TorchReplay
@@ -83,7 +84,10 @@ def starting_point(
     if max_calls and len(tables.samples) > max_calls:
         counts = np.bincount(tables.batches["epoch"])[::-1]  # the last of the longest epochs
         tables = tables.of_epoch(len(counts) - 1 - int(counts.argmax()))
-    return from_tables(tables, max_calls), replace(tables.settings, batch_size=None)
+    tables = with_fine_clock(tables)
+    settings = replace(tables.settings, cores=available_cores(tables), local_ranks=1)
+    epochs = from_tables(replace(tables, settings=settings), max_calls)
+    return epochs, replace(settings, batch_size=None)
 
 
 def change(epochs: list[Costs], settings: Settings, **changes: Any) -> tuple[list[Costs], Settings]:
@@ -93,6 +97,8 @@ def change(epochs: list[Costs], settings: Settings, **changes: Any) -> tuple[lis
         changes.setdefault("prefetch_factor", None)  # torch's default becomes ours
     if loader != settings.loader and settings.num_workers and not settings.stream:
         epochs = [each.for_loader(loader) for each in epochs]
+    if (workers := changes.get("num_workers", settings.num_workers)) != settings.num_workers:
+        epochs = [each.for_workers(settings.num_workers, workers) for each in epochs]
     if changes.get("batch_size") and epochs[0].count.max() > 1:
         epochs = [_regrouped(each, changes["batch_size"]) for each in epochs]
         changes["batch_size"] = None
@@ -119,6 +125,7 @@ def _regrouped(costs: Costs, batch_size: int) -> Costs:
         wait=wait,
         count=np.diff(edges),
         sizes=np.ones(len(cpu), int),
+        owners=None if costs.owners is None else costs.owners[calls],
         stages={name: shares[calls] for name, shares in costs.stages.items()},
         notes={},
     )
@@ -163,6 +170,6 @@ def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = Non
 def timeline_of(epochs: list[Costs], settings: Settings) -> Timeline:
     """Simulate the epochs, and record them."""
     recorder = Recorder(max_bytes=math.inf)
-    recorder.settings = replace(settings, simulated=True, device="")
+    recorder.settings = replace(settings, simulated=True, device="", run_queue=True)
     run(epochs, settings, recorder)
     return Timeline(recorder.tables())

@@ -44,7 +44,7 @@ class UnorderedReplay(Replay):
     def _submit_more(self) -> None:
         scheduler = self._scheduler
         for calls in self.batches[self._added : self._added + scheduler.wanted()]:
-            scheduler.add(self._added, self.costs.keys[calls.start : calls.stop])
+            scheduler.add(self._added, [self.costs.keys[call] for call in calls])
             self._added += 1
         if self._added == len(self.batches):
             scheduler.end()
