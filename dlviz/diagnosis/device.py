@@ -11,7 +11,8 @@ from ..simulation.clock import Work
 from ..timeline import gpu
 from ..timeline.tables import Tables, lengths, total_until
 from .baseline import Baseline
-from .causes import MIN_GAIN, STOCK, Finding
+from .causes import STOCK
+from .finding import MIN_GAIN, Finding
 
 # Bytes a second, estimated from runs on one H100 machine with batches in new shared memory
 PAGEABLE_RATE = 3.6e9  # of a copy to the GPU without pinning
@@ -37,7 +38,7 @@ def host_to_device(base: Baseline) -> Finding | None:
     evidence = f"{what} took {share:.0%} of the time, and the GPU was idle at least {idle:.0%}."
     after = max(1 - share / 2, 1 - idle, base.timeline.utilization)
     fix = f"{SMALLER} This assumes that batches get half as large."
-    return Finding("host_to_device", evidence, fix, 1 / after)
+    return Finding("host_to_device", evidence, fix, 1 / after, gain_range=(1.0, 1 / after))
 
 
 def _no_pinning_thread(tables: Tables) -> bool:
@@ -70,7 +71,8 @@ def _unpinned(base: Baseline, reason: str) -> Finding | None:
         f"{STOCK} pin_memory=True, and copy with .to(device, non_blocking=True). Pinning is a "
         f"copy too, so fewer bytes gain more. {SMALLER}"
     )
-    return Finding("host_to_device", evidence, fix, max(gain, 1.0))
+    gain = max(gain, 1.0)
+    return Finding("host_to_device", evidence, fix, gain, {"pin_memory": True}, (1.0, gain))
 
 
 def training_step(base: Baseline) -> Finding:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._common.text import shorten
-from ..diagnosis import causes
 from ..diagnosis.diagnose import diagnose
+from ..diagnosis.finding import Finding as Diagnosed
 from ..timeline.record import Timeline
 from ..timeline.tables import lengths
 
@@ -25,6 +25,7 @@ class Finding:
     gain: float  # how many times faster the loop over this loader would be
     seconds_saved: float  # by the fix, in the part of the run that was recorded
     wrong_data: bool = False  # rather than slow data
+    gain_range: tuple[float, float] | None = None  # if the gain rests on an assumption
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,9 @@ class Loader:
 
 def examine(
     ranks: Mapping[int, Timeline],
-) -> tuple[list[causes.Finding], list[causes.Finding], list[str]]:
+) -> tuple[list[Diagnosed], list[Diagnosed], list[str]]:
     """Return why one loader's data is wrong, why it is slow, and what could not be checked."""
-    rank = max(ranks, key=lambda n: ranks[n].wait_fraction * ranks[n].duration)
-    unchecked = [f"Only rank {rank}, which waited longest, was diagnosed."] * (len(ranks) > 1)
-    return [], diagnose(ranks[rank]).findings, unchecked
+    return [], diagnose(ranks).findings, []
 
 
 def loaders_of(timelines: Mapping[str, Timeline]) -> list[Loader]:
@@ -87,7 +86,16 @@ def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
         gain = float(each.gain)
         saved = seconds * (1 - 1 / max(gain, 1))
         findings.append(
-            Finding(each.cause, label, each.evidence, each.fix, gain, saved, each in wrong)
+            Finding(
+                each.cause,
+                label,
+                each.evidence,
+                each.fix,
+                gain,
+                saved,
+                each in wrong,
+                each.gain_range,
+            )
         )
     return Loader(label, ranks, findings, [*_gaps(ranks), *unchecked])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._common.text import plural, printable, span
+from ..diagnosis.finding import times_faster
 from .loaders import NO_PROBLEM, Finding, Loader, findings_of
 
 MAX_FINDINGS = 3  # in the text, and likewise loaders
@@ -14,6 +15,10 @@ TITLES = {
     "per_sample_overhead": "Loading samples one at a time is too slow",
     "batch_transfer": "Batches take too long to reach the loop",
     "worker_startup": "Workers take too long to start",
+    "uneven_shards": "Some workers have more of the stream than others",
+    "slow_rank": "One rank's data holds up the others",
+    "cpu_contention": "Other processes take the cores that loading needs",
+    "incomplete_trace": "The loads could not be recorded",
     "host_to_device": "Batches take too long to reach the GPU",
     "training_step": "No bottleneck was found in this loader",
     "too_short": "Too few batches to judge",
@@ -28,7 +33,8 @@ def gain(finding: Finding) -> str:
     if finding.gain < 1.05:
         return ""
     saved = span(finding.seconds_saved)
-    return f"Predicted gain: {finding.gain:.1f} times faster, which saves {saved} of this run."
+    faster = times_faster(finding.gain, finding.gain_range)
+    return f"Predicted gain: {faster}, which saves {saved} of this run."
 
 
 def is_problem(finding: Finding) -> bool:
