@@ -13,7 +13,7 @@ import numpy as np
 from .._common.text import name_key, plural, span
 from ..events import SLOW_SECONDS
 from ..simulation.clock import Work
-from ..simulation.cores import SHARED, queued_seconds, with_fine_clock
+from ..simulation.cores import SHARED, hardly_computes, queued_seconds, with_fine_clock
 from ..simulation.costs import COPY_RATE, FULL_LOAD, Costs
 from ..timeline import hotspots
 from ..timeline.tables import Tables, is_slow, lengths
@@ -36,7 +36,8 @@ def slow_samples(base: Baseline) -> Finding | None:
     if not slow.any() or seconds[slow].sum() / base.loading < 0.15:
         return None
     least, measured = seconds[slow].min(), lengths(tables.samples)
-    rows = measured - queued_seconds(with_fine_clock(tables)) >= 0.999 * least
+    even = with_fine_clock(tables)
+    rows = measured - (0 if hardly_computes(even) else queued_seconds(even)) >= 0.99 * least
     if not rows.any():  # they were only waiting for a core
         return None
     total = measured.sum() + lengths(tables.batches, "collated", "ready").sum()

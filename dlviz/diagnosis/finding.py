@@ -20,11 +20,12 @@ class Finding:
     gain_range: tuple[float, float] | None = None  # if the gain rests on an assumption
     predicted: bool = True  # False if no gain can be predicted; `gain` is then 1
 
+    @property
+    def doubt(self) -> str:
+        """The range of the gain as a sentence, if there is one."""
+        low, high = (f"{each:.1f}" for each in self.gain_range or (1, 1))
+        return f"The gain may be from {low} to {high} times." if low != high else ""
+
     def __str__(self) -> str:
-        gain = f" Predicted gain: {times_faster(self.gain, self.gain_range)}."
-        return f"{self.evidence} {self.fix}{gain if self.gain >= 1.05 else ''}"
-
-
-def times_faster(gain: float, gain_range: tuple[float, float] | None) -> str:
-    low, high = (f"{each:.1f}" for each in gain_range or (gain, gain))
-    return f"{gain:.1f} times faster" + f" (from {low} to {high})" * (low != high)
+        gain = f"Predicted gain: {self.gain:.1f} times faster." if self.gain >= 1.05 else ""
+        return " ".join(filter(None, [self.evidence, self.fix, gain, self.doubt]))

@@ -25,7 +25,6 @@ class Finding:
     gain: float  # how many times faster the loop over this loader would be
     seconds_saved: float  # by the fix, in the part of the run that was recorded
     wrong_data: bool = False  # rather than slow data
-    gain_range: tuple[float, float] | None = None  # if the gain rests on an assumption
 
 
 @dataclass(frozen=True)
@@ -85,18 +84,8 @@ def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
     for each in [*wrong, *slow]:
         gain = float(each.gain)
         saved = seconds * (1 - 1 / max(gain, 1))
-        findings.append(
-            Finding(
-                each.cause,
-                label,
-                each.evidence,
-                each.fix,
-                gain,
-                saved,
-                each in wrong,
-                each.gain_range,
-            )
-        )
+        fix = f"{each.fix} {each.doubt}".rstrip()
+        findings.append(Finding(each.cause, label, each.evidence, fix, gain, saved, each in wrong))
     return Loader(label, ranks, findings, [*_gaps(ranks), *unchecked])
 
 

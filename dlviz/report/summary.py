@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .._common.text import plural, printable, span
-from ..diagnosis.finding import times_faster
 from .loaders import NO_PROBLEM, Finding, Loader, findings_of
 
 MAX_FINDINGS = 3  # in the text, and likewise loaders
@@ -33,8 +32,7 @@ def gain(finding: Finding) -> str:
     if finding.gain < 1.05:
         return ""
     saved = span(finding.seconds_saved)
-    faster = times_faster(finding.gain, finding.gain_range)
-    return f"Predicted gain: {faster}, which saves {saved} of this run."
+    return f"Predicted gain: {finding.gain:.1f} times faster, which saves {saved} of this run."
 
 
 def is_problem(finding: Finding) -> bool:
