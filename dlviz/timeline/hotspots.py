@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ import numpy as np
 
 from .._common.text import printable
 from .tables import Tables, is_slow, lengths
+
+# What IPython's kernel and its terminal give as the file name of a cell
+CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,10 @@ class Hotspot:
 
     def __str__(self) -> str:
         where = "at" if self.function.endswith(("__", ">")) else "called from"
-        return printable(f"`{self.function}`, {where} {os.path.basename(self.file)}:{self.line}")
+        place = f"{os.path.basename(self.file)}:{self.line}"
+        if CELL.search(self.file):
+            place = f"line {self.line} of a notebook cell"
+        return printable(f"`{self.function}`, {where} {place}")
 
 
 def find(
