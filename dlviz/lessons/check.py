@@ -121,13 +121,17 @@ def guesses(causes: Mapping[str, str]) -> Verdict:
     given = {letter: cause for letter, cause in causes.items() if cause is not ...}
     if not given:
         return _blank()
+    known = [example.cause for example in EXAMPLES.values()]
     lines = [
         f"{letter} is not {cause}. Look again: {EXAMPLES[letter].hint}."
+        if cause in known
+        else f"{letter}: {cause!r} is not in the table. Check its spelling."
         for letter, cause in given.items()
         if cause != EXAMPLES[letter].cause
     ]
     right = len(given) - len(lines)
-    return right == len(EXAMPLES), "\n".join([f"{right} of {len(EXAMPLES)} are right.", *lines])
+    asked = len({*"ABCDEFG", *causes})  # some copies of the lesson end at G
+    return right == asked, "\n".join([f"{right} of {asked} are right.", *lines])
 
 
 @_exercise

@@ -1,13 +1,22 @@
-"""Seven real loaders, one for each cause that `diagnose` knows."""
+"""Real runs, one for each of the usual causes that `diagnose` knows."""
 
 from __future__ import annotations
 
 import math
+import threading
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    get_worker_info,
+)
 
 from .._common import machine
 from ..bench.synthetic import Computing, Ready, Waiting, slow_start
@@ -25,16 +34,32 @@ class Example(NamedTuple):
 EXAMPLES = {
     "A": Example("too_few_workers", "the workers are never idle, yet they only wait on storage"),
     "B": Example("training_step", "the loop's row is solid green, and the workers are mostly idle"),
-    "C": Example("slow_samples", "whenever one long bar is red, the other workers go white"),
+    "C": Example("slow_samples", "whenever one long bar is red, the other workers go blank"),
     "D": Example("worker_startup", "each epoch opens with a grey stretch in which nothing loads"),
     "E": Example("costly_samples", "every core has a worker, and each computes without a break"),
     "F": Example("batch_transfer", "the workers spend longer on dark blue collation than on loads"),
     "G": Example("per_sample_overhead", "each load takes microseconds, and there are very many"),
+    "H": Example("uneven_shards", "three workers finish early, and one goes on alone to the end"),
+    "I": Example("slow_rank", "rank 0's steps are long only because rank 1 is still loading"),
 }
 
 
+class Shards(IterableDataset[int]):
+    """A stream in which each worker reads one shard, of the size given for it."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+
+    def __iter__(self) -> Iterator[int]:
+        worker = get_worker_info()
+        assert worker is not None
+        for number in range(self.sizes[worker.id]):
+            time.sleep(0.005)
+            yield sum(self.sizes[: worker.id]) + number
+
+
 def examine(letter: str) -> Timeline:
-    """Run one of the loaders A to G."""
+    """Run one of the loaders A to H."""
     cores = math.ceil(machine.usable_cores())
     options: dict[str, Any] = {"batch_size": 4, "num_workers": 2}
     dataset: Any
@@ -56,10 +81,30 @@ def examine(letter: str) -> Timeline:
     elif letter == "G":
         dataset, step_seconds = TensorDataset(torch.rand(30_000, 8), torch.rand(30_000)), 0.001
         options.update(batch_size=1000, num_workers=0)
+    elif letter == "H":
+        dataset, options["num_workers"] = Shards([160, 16, 16, 16]), 4
     else:
-        raise ValueError(f"The gallery has {', '.join(EXAMPLES)}, and no {letter!r}.")
+        raise ValueError(f"examine runs A to H, and not {letter!r}. For I, call examine_ranks().")
     traced = trace(DataLoader(dataset, **options))
     for _ in range(epochs):
         for _ in traced:
             time.sleep(step_seconds)
     return traced.timeline
+
+
+def examine_ranks() -> dict[int, Timeline]:
+    """Run I: two ranks, played by threads, that meet in each step. One has a slow disk."""
+    seconds_of_rank = [0.001, 0.012]
+    barrier = threading.Barrier(len(seconds_of_rank), timeout=30)
+
+    def train(rank: int) -> Timeline:
+        dataset: Any = Waiting([seconds_of_rank[rank]] * 128)
+        sampler = DistributedSampler[int](dataset, barrier.parties, rank)
+        traced = trace(DataLoader(dataset, batch_size=4, sampler=sampler))
+        for _ in traced:
+            time.sleep(0.015)
+            barrier.wait()  # as DDP does, to average the gradients
+        return traced.timeline
+
+    with ThreadPoolExecutor(barrier.parties) as pool:
+        return dict(enumerate(pool.map(train, range(barrier.parties))))
