@@ -67,7 +67,7 @@ def examine(letter: str) -> Timeline:
     if letter == "A":
         dataset = Waiting([0.015] * 96)
     elif letter == "B":
-        dataset, step_seconds = Waiting([0.003] * 80), 0.04
+        dataset, step_seconds = Waiting([0.003] * 80), 0.1
     elif letter == "C":
         dataset = Waiting([0.25 if n % 45 == 9 else 0.003 for n in range(200)])
         options["num_workers"] = 4
