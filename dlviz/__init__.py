@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .batching import BatchIndexed
+    from .diagnosis.audit import audit
     from .diagnosis.diagnose import diagnose
     from .events import stage
     from .loader.loader import UnorderedLoader
@@ -28,6 +29,7 @@ __all__ = [
     "Timeline",
     "UnorderedLoader",
     "animate",
+    "audit",
     "diagnose",
     "explore",
     "gantt",
@@ -48,6 +50,7 @@ _MODULES = {
     "Timeline": ".timeline.record",
     "UnorderedLoader": ".loader.loader",
     "animate": ".viz",
+    "audit": ".diagnosis.audit",
     "diagnose": ".diagnosis.diagnose",
     "explore": ".viz",
     "gantt": ".viz",

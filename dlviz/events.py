@@ -20,6 +20,7 @@ from ._common.datasets import underlying_key
 from ._common.frames import is_library
 from ._common.keys import is_batch_of_keys
 from ._common.stacks import Site
+from .evidence.inspector import Evidence, Inspector
 
 COLLATING = -1  # in place of the number of a call to the dataset
 MAX_NOTE_LENGTH = 1000
@@ -42,6 +43,7 @@ class Load(NamedTuple):
     samples_per_call: int = 1
     stacks: Sequence[tuple[int, Site, float]] = ()  # the call or COLLATING, a site, and seconds
     queue_seconds: float = 0.0  # spent waiting for a core, in all
+    evidence: Evidence | None = None
 
 
 class WorkerStarted(NamedTuple):
@@ -147,7 +149,8 @@ def _plain_note(value: Any) -> Any:
 class Probe:
     """Collects one `Load`. Inside `with`, `stage` reports to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
         self.keys: list[Any] = []
         self.times: list[float] = []
         self.stages: list[tuple[int, str, float, float, dict[str, Any]]] = []
@@ -177,18 +180,20 @@ class Probe:
                 site = *site[:2], "collate_fn"
             self._stacks[call, site] += self._sampled_at - before
 
-    def load(self, get: Callable[[Any], Any], key: Any) -> Any:
+    def load(self, get: Callable[[Any], Any], key: Any, is_batch: bool = False) -> Any:
         self.call = len(self.keys)
         cpu, start = process_time(), perf_counter()
         try:
-            return get(key)
+            sample = get(key)
         finally:
             self.call = None
             self.times += start, perf_counter(), process_time() - cpu
             self.keys.append(key)
+        self._inspector.loaded(len(self.keys) - 1, key, None if is_batch else sample)
+        return sample
 
     def load_many(self, get: Callable[[Any], Any], keys: Any) -> Any:
-        return self.load(lambda _: get(keys), list(keys))
+        return self.load(lambda _: get(keys), list(keys), is_batch=True)
 
     def forget_last(self) -> None:
         self.keys.pop()
@@ -196,6 +201,7 @@ class Probe:
         self.stages = [stage for stage in self.stages if stage[0] < len(self.keys)]
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        self._inspector.collating()
         cpu, start = process_time(), perf_counter()
         self.call = COLLATING
         batch = collate_fn(samples)
@@ -216,4 +222,6 @@ class Probe:
             (*key, each) for key, each in list(self._stacks.items()) if key[0] < len(keys)
         )
         measured = array("d", self.times), self.stages, self.collation
-        return Load(worker, keys, *measured, per_call, seen, self._queue_seconds)
+        return Load(
+            worker, keys, *measured, per_call, seen, self._queue_seconds, self._inspector.end_task()
+        )

@@ -12,6 +12,7 @@ from tests.helpers import ROOT, python
 # A layer may import from those above it in this list, and not from one on its own line.
 LAYERS = [
     ["_common"],
+    ["evidence"],
     ["events"],
     ["samplers", "batching"],
     ["loader"],

@@ -29,11 +29,12 @@ SIGNATURES = {
     "UnorderedLoader.state_dict": "self",
     "UnorderedLoader.with_indices": "self",
     "animate": "timelines",
+    "audit": "timelines",
     "diagnose": "timeline",
     "explore": "timeline_or_seconds_per_sample",
     "gantt": "timelines, *, ax=None",
     "plot_shards": "samplers",
-    "profile": "loader, *, step=None, step_seconds=0, max_batches=None",
+    "profile": "loader, *, step=None, step_seconds=0, max_batches=None, epochs=1",
     "simulate": "timeline_or_seconds_per_sample, *, loader=None, in_order=None, num_workers=None, "
     "batch_size=None, prefetch_factor=None, step_seconds=None, stage_scale=None",
     "stage": "name, /, **notes",

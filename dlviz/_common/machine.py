@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -68,6 +69,18 @@ def queue_seconds() -> float:
             return int(file.read(128).split()[1]) / 1e9
     except OSError:
         return 0.0
+
+
+def private_bytes() -> int:
+    """Return this process's part of the memory that no file backs, or 0 if nothing says.
+
+    A page that a fork shares is divided among its users. So a page that is then copied shows here,
+    as it does not in the resident size, and batches in shared memory do not.
+    """
+    with contextlib.suppress(OSError):
+        sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/smaps_rollup").read_text()))
+        return 1024 * int(sizes.get("Pss_Anon", sizes.get("Private_Dirty", 0)))
+    return 0
 
 
 def _cgroup(name: str, controller: str = "") -> list[str]:

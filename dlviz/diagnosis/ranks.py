@@ -16,17 +16,17 @@ from .baseline import Baseline
 from .finding import MIN_GAIN, Finding
 
 
-def by_rank(timelines: Mapping[Any, Timeline]) -> dict[int, Timeline]:
+def by_rank(timelines: Mapping[Any, Timeline], caller: str = "diagnose") -> dict[int, Timeline]:
     """A key is the rank if it is a whole number. Otherwise the timeline knows its own."""
     if not timelines:
-        raise ValueError("diagnose got no timelines. Pass one, or a dict from rank to timeline.")
+        raise ValueError(f"{caller} got no timelines. Pass one, or a dict from rank to timeline.")
     ranks: dict[int, Timeline] = {}
     for key, timeline in timelines.items():
-        settings = tables_of(timeline, "diagnose").settings
+        settings = tables_of(timeline, caller).settings
         rank = int(key) if isinstance(key, (int, np.integer)) else settings.rank
         if rank in ranks:
             raise ValueError(
-                f"diagnose got two timelines of rank {rank}. Pass one loader at a time, as a dict "
+                f"{caller} got two timelines of rank {rank}. Pass one loader at a time, as a dict "
                 "from rank to timeline."
             )
         ranks[rank] = timeline

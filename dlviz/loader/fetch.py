@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .._common.generators import mix, seed_globals
 from ..events import Load, Probe
+from ..evidence.inspector import Inspector
 from .config import LoaderConfig
 from .failure import Failure
 
@@ -87,6 +88,7 @@ class Fetcher:
         self.dataset, self.collate_fn = config.dataset, config.collate_fn
         self._batched, self._whole_batches = config.batched, config.whole_batches
         self._skip, self._timeout = config.skip_errors, config.sample_timeout
+        self._in_worker, self._inspectors = config.num_workers > 0, dict[Seeds, Inspector]()
         # A worker puts this in shared memory, where it can be read even after the worker's death.
         self.status: MutableSequence[float] = [0.0] * 4
 
@@ -94,7 +96,10 @@ class Fetcher:
         """Do a job, given the `samples` that its parts have loaded, by position."""
         if not job.traced:
             return self._fetch(job, samples, None)
-        with Probe() as probe:
+        if job.seeds not in self._inspectors:  # a new epoch. The global generators are ours.
+            options = {"is_stream": False, "in_worker": self._in_worker, "with_globals": False}
+            self._inspectors = {job.seeds: Inspector(self.dataset, **options)}
+        with Probe(self._inspectors[job.seeds]) as probe:
             result = self._fetch(job, samples, probe)
         result.load = probe.finish(self.dataset)
         return result

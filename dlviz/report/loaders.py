@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._common.text import shorten
+from ..diagnosis.audit import audit
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.finding import Finding as Diagnosed
 from ..timeline.record import Timeline
@@ -41,7 +42,10 @@ def examine(
     ranks: Mapping[int, Timeline],
 ) -> tuple[list[Diagnosed], list[Diagnosed], list[str]]:
     """Return why one loader's data is wrong, why it is slow, and what could not be checked."""
-    return [], diagnose(ranks).findings, []
+    checked, slow = audit(ranks), diagnose(ranks).findings
+    if any(each.cause == "duplicate_samples" for each in checked.findings):
+        slow = [each for each in slow if each.cause != "too_few_workers"]  # more would copy more
+    return checked.findings, slow, checked.reasons()
 
 
 def loaders_of(timelines: Mapping[str, Timeline]) -> list[Loader]:

@@ -8,6 +8,14 @@ from .loaders import NO_PROBLEM, Finding, Loader, findings_of
 MAX_FINDINGS = 3  # in the text, and likewise loaders
 NO_LOADER = "No DataLoader or UnorderedLoader was iterated, so there is nothing to report."
 TITLES = {
+    "duplicate_samples": "Samples come more than once in an epoch",
+    "missing_samples": "Samples are left out of each epoch",
+    "uneven_ranks": "The ranks take different numbers of steps",
+    "reused_buffer": "Samples are overwritten before they are batched",
+    "shared_file": "Workers read through one open file",
+    "repeated_randomness": "Random draws repeat",
+    "same_order": "Each epoch has the same order",
+    "memory_growth": "The workers' memory keeps growing",
     "slow_samples": "A few slow samples hold up the loop",
     "too_few_workers": "Too few workers load the data",
     "costly_samples": "Samples take too long to load",

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..events import COLLATING, Copied, Delivered, Event, Load, Loaded, Pinned, WorkerStarted
+from ..evidence.inspector import Evidence
 from .copies import CopyClock
 from .tables import COLUMNS, MAIN, Settings, Tables, blank
 
@@ -49,6 +50,8 @@ class EpochLog:
         self.arrived: BatchLog | None = None  # the latest to leave the loader
         self.device_lag = -math.inf  # the host's clock less the device's
         self.copies = CopyClock()
+        self.finished, self.no_grad, self.sampler_epoch = False, False, -1
+        self.shared_files: list[str] = []
 
     def observe(self, event: Event) -> None:
         if isinstance(event, WorkerStarted):
@@ -138,6 +141,8 @@ def _shared_out(queue_seconds: list[float], calls: np.ndarray, samples: np.ndarr
 def _bytes_of(load: Load) -> int:
     """Return an upper estimate of a load's memory, from the sizes of CPython's objects."""
     keys = 72 * len(load.keys) * load.samples_per_call
+    if load.evidence:
+        keys += 700 + 170 * len(load.evidence.fingerprints) + 200 * len(load.evidence.reused)
     if load.keys and type(load.keys[0]) is not int:
         keys += 4 * len(repr(load.keys))
     return (
@@ -165,11 +170,15 @@ class _Builder:
     def _add_epoch(self, number: int, epoch: EpochLog) -> None:
         epoch.copies.read()
         times = epoch.start, epoch.stop, epoch.end
-        self.rows["epochs"].append(tuple(max(epoch.start, each) for each in times))
+        facts = epoch.finished, epoch.no_grad, epoch.sampler_epoch
+        self.rows["epochs"].append((*facts, *(max(epoch.start, each) for each in times)))
+        self.rows["shared_files"] += [(number, self._store_once(n)) for n in epoch.shared_files]
         self.rows["startups"] += [(number, *each) for each in list(epoch.startups)]
         for _, batch in sorted(epoch.batches.items()):
             worker, (start, end, cpu, nbytes) = MAIN, (NEVER, NEVER, 0.0, 0)
             for load, early in batch.loads:
+                if load.evidence:
+                    self._add_evidence(number, load.worker, load.evidence)
                 self._add_load(load, early)
                 if load.collation:
                     worker, (start, end, cpu, nbytes) = load.worker, load.collation
@@ -192,6 +201,14 @@ class _Builder:
                     *away,
                 )
             )
+
+    def _add_evidence(self, epoch: int, worker: int, evidence: Evidence) -> None:
+        rows, first, store = self.rows, len(self._keys), self._store_once
+        rows["fingerprints"] += [(first + call, *hashes) for call, *hashes in evidence.fingerprints]
+        rows["reused"] += [(first + call, store(name)) for call, name in evidence.reused]
+        rows["generators"] += [(epoch, worker, store(n), state) for n, state in evidence.generators]
+        if evidence.memory:
+            rows["memory"].append((epoch, worker, *evidence.memory))
 
     def _add_load(self, load: Load, early: bool) -> None:
         for call, name, start, end, notes in load.stages:

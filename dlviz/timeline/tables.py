@@ -27,8 +27,8 @@ def row_type(ints: str, floats: str) -> np.dtype[Any]:
 # so is ~key if `key` is negative. A time is NaN for what never happened. A float is a
 # time unless its name ends in "cpu". A new table also needs a field in `Tables`.
 COLUMNS = {
-    # `stop` is when the training loop asked beyond the last batch
-    "epochs": row_type("", "start stop end"),
+    # `stop` is when the training loop asked beyond the last batch. `sampler_epoch` is -1 for none.
+    "epochs": row_type("finished no_grad sampler_epoch", "start stop end"),
     "startups": row_type("epoch worker", "start end"),
     # One call to the dataset, which returned `count` samples. It waited `queue_cpu` for a core.
     "samples": row_type("batch worker key count early", "start end cpu queue_cpu"),
@@ -36,6 +36,13 @@ COLUMNS = {
     # Microseconds that were seen at a `site` in `values`: a file, a line and a function
     "sample_stacks": row_type("sample site micros", ""),
     "collate_stacks": row_type("batch site micros", ""),
+    # For `audit`: hashes of a sample and of its labels, a part that was overwritten, a generator
+    # that was drawn from with its first state, a file that workers share, and a worker's memory
+    "fingerprints": row_type("sample content labels", ""),
+    "reused": row_type("sample name", ""),
+    "generators": row_type("epoch worker name state", ""),
+    "shared_files": row_type("epoch name", ""),
+    "memory": row_type("epoch worker nbytes samples", "time"),
     # Collated until `ready`, waited for from `asked` to `got`, and trained on until `done`.
     # During that step, the loop may have been away in another loader, as for validation.
     "batches": row_type(
@@ -86,6 +93,14 @@ class Settings:
     simulated: bool = False
     pin_memory: bool | None = None  # None if unknown, as is the next
     loader_device: str | None = None  # where the loader put batches, or "" if it left them
+    audited: bool = False  # whether evidence for `audit` was collected, and the following are known
+    sampler: str = ""  # its class
+    shuffles: bool = False
+    sharded: bool = False  # by a DistributedSampler, which shares out `pool_size` indices
+    pool_size: int | None = within(None, 1, 2**63)
+    replacement: bool = False
+    dataset_length: int | None = within(None, 1, 2**63)
+    members: int = 0  # a hash of the indices or file names that the dataset lists
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +113,11 @@ class Tables:
     stages: np.ndarray  # in the order of their samples
     sample_stacks: np.ndarray  # likewise
     collate_stacks: np.ndarray
+    fingerprints: np.ndarray
+    reused: np.ndarray
+    generators: np.ndarray
+    shared_files: np.ndarray
+    memory: np.ndarray
     batches: np.ndarray
     values: list[Any]
     settings: Settings

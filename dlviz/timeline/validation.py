@@ -21,10 +21,11 @@ def check_tables(tables: Tables) -> None:
         "batch": (0, len(tables.batches)),
         "sample": (0, len(tables.samples)),
         "key": (-values, math.inf),
-        "early": (0, 2),
+        **dict.fromkeys(["early", "finished", "no_grad"], (0, 2)),
+        **dict.fromkeys(["content", "labels", "state", "sampler_epoch"], (-math.inf, math.inf)),
         "count": (0, 2**31),
         **dict.fromkeys(["name", "notes", "site"], (0, values)),
-        **dict.fromkeys(["number", "nbytes", "micros"], (0, math.inf)),
+        **dict.fromkeys(["number", "nbytes", "micros", "samples"], (0, math.inf)),
         **dict.fromkeys(["cpu", "queue_cpu", "collate_cpu", "wait_cpu", "step_cpu"], (-1e-3, 1e18)),
     }
     earlier = {"end": "start", "ready": "collated", "got": "asked", "done": "got"}
@@ -44,7 +45,10 @@ def check_tables(tables: Tables) -> None:
                 raise ValueError(f"{column} is {table[column][row]} in row {row} of {name}")
     keys, stages = tables.samples["key"], tables.stages
     kinds = np.array([type(each) for each in tables.values])
-    if set(kinds[stages["name"]]) - {str} or set(kinds[stages["notes"]]) - {dict}:
+    names = np.concatenate(
+        [getattr(tables, n)["name"] for n, kind in COLUMNS.items() if "name" in (kind.names or ())]
+    )
+    if set(kinds[names]) - {str} or set(kinds[stages["notes"]]) - {dict}:
         raise ValueError("a stage's name or notes are wrong")
     for site in np.union1d(tables.sample_stacks["site"], tables.collate_stacks["site"]).tolist():
         if kinds[site] is not tuple or list(map(type, tables.values[site])) != [str, int, str]:

@@ -22,6 +22,7 @@ from .._common import machine
 from .._common.datasets import loads_whole_batches
 from .._common.shared_file import SharedFile
 from ..events import Load, Probe
+from ..evidence.inspector import Inspector
 from .patches import Patches
 
 
@@ -88,7 +89,7 @@ class TracedFetcher:
 
     def __init__(self, fetcher: Any, channel: Channel) -> None:
         vars(self).update(_fetcher=fetcher, _channel=channel, _ready_at=perf_counter())
-        vars(self).update(_positions=itertools.count())
+        vars(self).update(_positions=itertools.count(), _inspector=None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)
@@ -99,7 +100,11 @@ class TracedFetcher:
     def fetch(self, index: Any) -> Any:
         if not isinstance(index, Tagged):
             return self._fetcher.fetch(index)
-        own, probe = vars(self._fetcher), Probe()
+        own = vars(self._fetcher)
+        if self._inspector is None:  # torch makes a new fetcher for each epoch
+            options = {"is_stream": "dataset_iter" in own, "in_worker": self._channel.has_workers}
+            vars(self)["_inspector"] = Inspector(own["dataset"], **options, with_globals=True)
+        probe = Probe(self._inspector)
         timed: dict[str, Any] = {"collate_fn": partial(probe.collate, own["collate_fn"])}
         if "dataset_iter" in own:
             timed["dataset_iter"] = _TimedStream(own["dataset_iter"], probe, self._positions)

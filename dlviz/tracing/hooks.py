@@ -17,6 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .._common import machine, nesting
 from ..events import is_loading
+from ..evidence import sampling
 from ..loader.loader import UnorderedLoader
 from .fetcher import FETCHERS
 from .loop import EpochTimer, LoaderTrace, TimedIterator
@@ -109,6 +110,7 @@ def _settings(get: Any, sampler: Any, batched: bool) -> dict[str, Any]:
         "cores": machine.usable_cores(),
         "run_queue": machine.queue_seconds() > 0,
         "local_ranks": machine.local_ranks(),
+        **sampling.describe(get("dataset"), sampler),
         "rank": rank,
         "world_size": world_size,
         "machine": f"{system}, Python {platform.python_version()}, torch {torch.__version__}",
@@ -119,16 +121,14 @@ def _settings(get: Any, sampler: Any, batched: bool) -> dict[str, Any]:
 
 
 def _attach(iterator: Any, loader: Any, is_new: bool) -> StockTracer | None:
+    """An iterator that is already running does not know its loader, but has copied its settings."""
+    owner, prefix = (iterator, "_") if loader is None else (loader, "")
+
     def get(name: str) -> Any:
-        return getattr(iterator, f"_{name}", None) if loader is None else getattr(loader, name)
+        return getattr(owner, prefix + name, None)
 
     describe = partial(_settings, get, iterator._index_sampler, iterator._auto_collation)
-    owner = iterator if loader is None else loader
-    if (
-        trace := _find_trace(
-            owner, iterator._dataset if loader is None else loader.dataset, describe
-        )
-    ) is None:
+    if (trace := _find_trace(owner, get("dataset"), describe)) is None:
         return None
     tracer = StockTracer(iterator, trace, is_new)
     acquire()
@@ -152,7 +152,7 @@ def _init(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) 
 def _reset(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
     if not first_iter:  # persistent workers begin another epoch
         if iterator in _tracers:
-            _tracers[iterator][0].begin_epoch()
+            _tracers[iterator][0].begin_epoch(iterator)
         else:
             _attach(iterator, loader, is_new=False)
     original(iterator, loader, first_iter)
@@ -183,7 +183,7 @@ def _epoch(original: Any, loader: UnorderedLoader[Any], **options: Any) -> Any:
     batches = original(loader, **options)
     if (trace := _find_trace(loader, loader.dataset, describe)) is None:
         return batches
-    timer = EpochTimer(trace)
+    timer = EpochTimer(trace, loader.dataset, nesting.sampler_of(loader))
     batches.observer = timer.log
     return TimedIterator(batches, timer)
 

@@ -9,6 +9,10 @@ from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any
 
+import torch
+
+from .._common import nesting
+from ..evidence.files import SharedOffsets
 from ..timeline.record import Timeline
 from ..timeline.recorder import BatchLog, EpochLog, Recorder
 from . import device
@@ -36,13 +40,14 @@ class LoaderTrace:
 class EpochTimer:
     """Times one epoch. It is made as the loader's iterator is."""
 
-    def __init__(self, trace: LoaderTrace) -> None:
+    def __init__(self, trace: LoaderTrace, dataset: Any = None, sampler: Any = None) -> None:
         self.trace, self.log = trace, EpochLog(trace.recorder, perf_counter())
         self.has_begun = False  # whether the loop has asked for a batch
         self._setup_seconds = self._step_cpu = self._away_cpu = 0.0
         self._batch: BatchLog | None = None  # that the loop is training on
         self._clock: device.DeviceClock | None = None
-        self._thread = threading.get_ident()
+        self._thread, self._sampler = threading.get_ident(), sampler
+        self._files = SharedOffsets(dataset if trace.recorder.settings.num_workers > 1 else None)
 
     def note_setup(self) -> None:
         """The iterator is still being made. That time counts as the first batch's wait."""
@@ -55,13 +60,17 @@ class EpochTimer:
         if not self.has_begun:  # a framework may make the iterator long before it uses it
             self.has_begun = True
             asked = log.start = log.stop = log.end = asked - self._setup_seconds
+            epoch, log.no_grad = nesting.epoch_of(self._sampler), not torch.is_grad_enabled()
+            log.sampler_epoch = -1 if epoch is None else epoch
         try:
             value = get_batch()
-        except BaseException:
+        except BaseException as error:
+            log.finished |= isinstance(error, StopIteration)
             if asked <= log.end + 0.1:  # and not an exhausted iterator, asked again much later
                 log.end = perf_counter()
             raise
         finally:
+            log.shared_files += self._files.moved()
             self._interrupt_others(asked, cpu)
         self._step_cpu, self._thread = process_time(), threading.get_ident()
         self._batch = log.deliver(asked, perf_counter(), self._step_cpu - cpu)

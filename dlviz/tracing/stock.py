@@ -28,10 +28,13 @@ class StockTracer:
         self.trace, self._channel = trace, _connect(iterator, trace, is_new)
         self._timers: dict[int, EpochTimer] = {}  # of this epoch and the one before
         self._started: set[int] = set()  # workers
-        self.begin_epoch()
+        self.begin_epoch(iterator)
 
-    def begin_epoch(self) -> None:
-        self._epoch, self._timer = next(_epoch_ids), EpochTimer(self.trace)
+    def begin_epoch(self, iterator: Any) -> None:
+        self._epoch, self._timer = (
+            next(_epoch_ids),
+            EpochTimer(self.trace, iterator._dataset, iterator._index_sampler),
+        )
         self._timers = dict([*self._timers.items(), (self._epoch, self._timer)][-2:])
         self._numbers, self._latest = itertools.count(), 0
         self._workers: dict[int, int] = {}  # by batch, until it has left the iterator

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import DataLoader
 
-from .._common import generators, nesting
+from .._common import datasets, generators, nesting
 from .._common.checks import number, whole_number
 from ..loader.loader import UnorderedLoader
 from ..timeline.record import Timeline
@@ -64,14 +64,16 @@ def profile(
     step: Callable[[Any], object] | None = None,
     step_seconds: float = 0,
     max_batches: int | None = None,
+    epochs: int = 1,
 ) -> Timeline:
-    """Run one epoch on a copy of a loader, and return its timeline.
+    """Run a copy of a loader, and return its timeline.
 
     Args:
         loader: Any `DataLoader` or subclass.
         step: Your training step, which is called with each batch.
         step_seconds: How long to sleep after each batch, instead of a step.
-        max_batches: Stop after this many batches.
+        max_batches: Stop each epoch after this many batches.
+        epochs: How many to run. With several, `set_epoch` is called as a correct loop would.
 
     Returns:
         A `Timeline`, for `diagnose`, `gantt` or `simulate`.
@@ -88,16 +90,31 @@ def profile(
     step_seconds = number("step_seconds", step_seconds)
     if max_batches is not None:
         max_batches = whole_number("max_batches", max_batches, 1)
-    traced = trace(loader)
+    epochs, traced = whole_number("epochs", epochs, 1), trace(loader)
+    sampler = nesting.sampler_of(traced)
+    first = nesting.epoch_of(sampler) or 0
     # The copy shares the loader's generators, whose next shuffle must stay what it was.
-    with generators.preserved([traced, *nesting.layers(nesting.sampler_of(traced))]):
+    with generators.preserved([traced, *nesting.layers(sampler)]):
         try:
-            _run_epoch(traced, step, step_seconds, max_batches)
-        finally:  # a traceback would keep persistent workers alive
-            traced._iterator = None
+            for epoch in range(first, first + epochs):
+                if epochs > 1:
+                    _set_epoch(traced, epoch)
+                _run_epoch(traced, step, step_seconds, max_batches)
+        finally:
+            if epochs > 1:
+                _set_epoch(traced, first)
+            traced._iterator = None  # a traceback would keep persistent workers alive
             if isinstance(traced, UnorderedLoader):
                 traced.close()
     return traced.timeline
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    if hasattr(loader, "set_epoch"):
+        loader.set_epoch(epoch)
+    else:
+        nesting.set_epoch(nesting.sampler_of(loader), epoch)
+        datasets.set_epoch(loader.dataset, epoch)
 
 
 def _run_epoch(traced: TracedLoader, step: Any, step_seconds: float, max_batches: Any) -> None:
