@@ -3,7 +3,7 @@
     python benchmarks/audit.py [--set open|blind] [--dry-run] [CASE ...]
 
 The targets are at least 19 in 20 bugs caught, and no false alarm. Each run also confirms, from
-the batches or the workers' memory, that the case is as labelled. Labels are model-labelled.
+the batches or the workers' memory, that the case is as labelled. The cases are model-labelled.
 Cases that need MONAI, albumentations or `datasets` are skipped where these are missing. Linux only.
 """
 
@@ -71,15 +71,18 @@ def main() -> int:
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
     counts: dict[str, Counter[str]] = {name: Counter() for name in sets}
-    for name, cases in sets.items():
-        for case in cases:
-            if args.names and case.build.__name__ not in args.names:
-                continue
-            outcome, said = judge(case, args.dry_run)
-            gc.collect()  # ends this case's persistent workers before the next
-            counts[name][outcome] += 1
-            label = f"{name:6}{case.build.__name__:34}{case.cause or 'healthy':21}"
-            print(f"{label}{outcome:12}{said}".rstrip(), flush=True)
+    queue = [(name, case) for name, cases in sets.items() for case in cases]
+    # MONAI imports so much that every later fork is slower, so its cases run last.
+    queue.sort(key=lambda entry: "monai" in entry[1].build.__name__)
+    for name, case in queue:
+        if args.names and case.build.__name__ not in args.names:
+            continue
+        outcome, said = judge(case, args.dry_run)
+        gc.collect()  # ends this case's persistent workers before the next
+        gc.freeze()  # so that the next collection skips the imported libraries
+        counts[name][outcome] += 1
+        label = f"{name:6}{case.build.__name__:34}{case.cause or 'healthy':21}"
+        print(f"{label}{outcome:12}{said}".rstrip(), flush=True)
 
     total = sum(counts.values(), Counter[str]())
     print()
