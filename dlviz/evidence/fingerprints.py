@@ -33,7 +33,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, bool, int]]:
         if value.is_cpu and value.layout is torch.strided and value.numel():
             # Not by `.numpy()` on the tensor itself, which would forbid resizing it.
             plain = value.detach().as_subclass(torch.Tensor)
-            data = plain.take(_positions(value.numel())).view(torch.uint8).numpy()
+            data = plain.take(_positions(value.numel())).view(torch.uint8).numpy().data
             yield path, value.numel() == 1 and not value.is_floating_point(), zlib.crc32(data)
     elif isinstance(value, np.ndarray):
         if value.size and not value.dtype.hasobject:

@@ -58,7 +58,7 @@ def _members(dataset: Any) -> int:
     lists = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, list)]
     names = (each for each in lists if each and isinstance(each[0], (str, os.PathLike)))
     length = _length(dataset)
-    members = next((each for each in names if len(each) == length), ())
+    members: Any = next((each for each in names if len(each) == length), ())
     members = dataset.indices if isinstance(dataset, data.Subset) else members
     # Each rank may have its own copy of the files, in another folder.
     first = [os.path.basename(str(each)) for each in members[:64]]

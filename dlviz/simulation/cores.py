@@ -23,14 +23,20 @@ def with_fine_clock(tables: Tables) -> Tables:
         (batches["step_cpu"], lengths(batches, "got", "done")),
         (batches["wait_cpu"], np.ones(len(batches))),
     ]
-    steps = np.diff(np.unique(np.concatenate([[0], *(cpu for cpu, _ in spans)]).round(6)))
-    if not len(steps) or steps.min() < MIN_TICK:
+    # The workers' clock and the loop's are judged apart, and each by all that it timed.
+    coarse = [pair for each in (spans[:2], spans[2:]) if _ticks(each) for pair in each]
+    if not coarse:
         return tables
-    for cpu, seconds in spans:
+    for cpu, seconds in coarse:
         kind = (np.log2(np.maximum(seconds * 1e6, 1)) // 2).astype(int)  # of about one length
         share = np.bincount(kind, cpu) / np.maximum(np.bincount(kind, seconds), 1e-12)
         cpu[:] = share[kind] * seconds
     return replace(tables, samples=samples, batches=batches)
+
+
+def _ticks(spans: list[tuple[np.ndarray, np.ndarray]]) -> bool:
+    steps = np.diff(np.unique(np.concatenate([[0], *(cpu for cpu, _ in spans)]).round(6)))
+    return bool(len(steps) and steps.min() >= MIN_TICK)
 
 
 def queued_seconds(tables: Tables) -> np.ndarray:
