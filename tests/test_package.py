@@ -32,7 +32,7 @@ SIGNATURES = {
     "audit": "timelines",
     "diagnose": "timeline",
     "explore": "timeline_or_seconds_per_sample",
-    "gantt": "timelines, *, ax=None",
+    "gantt": "timelines, *, ax=None, memory=False",
     "plot_shards": "samplers",
     "profile": "loader, *, step=None, step_seconds=0, max_batches=None, epochs=1",
     "simulate": "timeline_or_seconds_per_sample, *, loader=None, in_order=None, num_workers=None, "

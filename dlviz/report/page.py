@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .._common.text import name_key, plural, shorten, span
-from ..viz import embed, scene
+from ..viz import embed, memory, scene
 from ..viz.embed import escape
 from . import summary
 from .loaders import Finding, Loader, findings_of, with_batches
@@ -82,6 +83,8 @@ def _loader(loader: Loader, number: int) -> str:
         parts.append(_tag("p", f"Only the first {MAX_CHARTS} loaders have a chart.", "note"))
     elif with_batches(loader.ranks):
         parts += [_tag("p", GUIDE, "note")] * (number == 0) + _chart(loader)
+        if any(finding.cause == "memory_growth" for finding in loader.findings):
+            parts += _memory(loader)
     arguments = (_tag("code", f"{name}={it}") for name, it in summary.settings(loader).items())
     settings = f"<p>{summary.kind(loader)} with {', '.join(arguments)}</p>"
     return "\n".join([*parts, *_slowest(loader), _tag("h3", "Settings"), settings])
@@ -97,6 +100,20 @@ def _chart(loader: Loader) -> list[str]:
         notes.append(f"The chart shows the {len(shown)} of {len(ranks):,} that waited most.")
     panels = scene.build({f"rank {rank}" * has_ranks: ranks[rank] for rank in shown}, "Report")
     return [_tag("p", " ".join(notes), "note")] * has_ranks + [embed.chart(panels)]
+
+
+def _memory(loader: Loader) -> list[str]:
+    ranks = with_batches(loader.ranks)
+    rank = max(ranks, key=lambda rank: ranks[rank]._tables.memory["nbytes"].max(initial=0))
+    label = f"rank {rank}" * (list(loader.ranks) != [0])
+    data = base64.b64encode(memory.picture(scene.build({label: ranks[rank]}, "Report"))).decode()
+    note = "Private memory is what a worker shares with no other process."
+    note += " This is the rank whose workers held most." * (len(ranks) > 1)
+    return [
+        _tag("h3", "Workers' memory"),
+        _tag("p", note, "note"),
+        f'<img alt="Memory over time" style="max-width: 100%" src="data:image/png;base64,{data}">',
+    ]
 
 
 def _slowest(loader: Loader) -> list[str]:

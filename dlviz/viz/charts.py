@@ -13,15 +13,19 @@ from matplotlib.figure import Figure
 
 from .._common.text import shorten
 from ..timeline.record import Timeline
+from . import memory as memory_chart
 from . import scene
 from .figures import WIDTH, add_legend, drawable, new_figure, text_style
 from .scene import BLOCKING, EARLY, KINDS, SAMPLE, SLOW, WAIT, Panel
 
 TITLE_HEIGHT, BAR_HEIGHT, GAP = 1.5, 0.8, 0.2  # in rows
+MARGIN = 0.95  # inches for the legend and the time axis
 MAX_WORKER_ROWS = 12  # more workers share the height of this many
 
 
-def gantt(timelines: Timeline | Mapping[str, Timeline], *, ax: Axes | None = None) -> Figure:
+def gantt(
+    timelines: Timeline | Mapping[str, Timeline], *, ax: Axes | None = None, memory: bool = False
+) -> Figure:
     """Draw a row for each worker and one for the training loop, with all runs on one time axis.
 
     Red marks a slow sample while the training loop is waiting for it, and white is idle.
@@ -29,6 +33,7 @@ def gantt(timelines: Timeline | Mapping[str, Timeline], *, ax: Axes | None = Non
     Args:
         timelines: One `Timeline`, or a dict from label to timeline.
         ax: The axes to draw on. By default, those of a new figure.
+        memory: Whether to add a panel of each worker's private memory, on the same time axis.
 
     Returns:
         The matplotlib figure.
@@ -39,12 +44,37 @@ def gantt(timelines: Timeline | Mapping[str, Timeline], *, ax: Axes | None = Non
         >>> gantt({"2 workers": timeline}).savefig("gantt.png")
     """
     panels = scene.build(timelines, "gantt")
-    return draw(panels, ax or new_axes(panels, managed=True))
+    if not memory:
+        return draw(panels, ax or new_axes(panels, managed=True))
+    memory_chart.require(panels)
+    heights = [_height(panels) - MARGIN, memory_chart.HEIGHT - 0.5]  # less labels and legend
+    if ax is None:
+        figure = new_figure(WIDTH, _height(panels) + memory_chart.HEIGHT)
+        ax, below = figure.subplots(2, sharex=True, height_ratios=heights)
+    else:
+        below = _split(ax, heights)
+    figure = draw(panels, ax)
+    ax.set_xlabel("")
+    memory_chart.draw(panels, below)
+    return figure
+
+
+def _split(ax: Axes, heights: list[float]) -> Axes:
+    """Move `ax` to the top of its place in the figure, and return new axes under it."""
+    if (place := ax.get_subplotspec()) is None:
+        raise ValueError("memory=True divides ax in two, so ax must come from subplots().")
+    grid = place.subgridspec(2, 1, height_ratios=heights)
+    ax.set_subplotspec(grid[0])
+    ax.tick_params(labelbottom=False)
+    return ax.figure.add_subplot(grid[1], sharex=ax)
 
 
 def new_axes(panels: list[Panel], *, managed: bool = False) -> Axes:
-    rows = sum(TITLE_HEIGHT + _row_heights(panel).sum() + GAP for panel in panels)
-    return new_figure(WIDTH, 0.95 + 0.21 * rows, managed=managed).subplots()
+    return new_figure(WIDTH, _height(panels), managed=managed).subplots()
+
+
+def _height(panels: list[Panel]) -> float:
+    return MARGIN + 0.21 * sum(TITLE_HEIGHT + _row_heights(panel).sum() + GAP for panel in panels)
 
 
 def _row_heights(panel: Panel) -> np.ndarray:

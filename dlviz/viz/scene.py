@@ -83,7 +83,7 @@ class Panel:
 
     def __init__(self, label: str, timeline: Timeline, offset: float, panels: int) -> None:
         self._tables = tables = timeline._tables
-        self._offset, self._text_left = offset, MAX_TEXT // panels
+        self.offset, self._text_left = offset, MAX_TEXT // panels
         self._window = tables.epochs["start"].min(), tables.epochs["end"].max()
         title = shorten(label, 60)
         self.title = f"{title} (simulated)".strip() if timeline.simulated else title
@@ -91,6 +91,7 @@ class Panel:
         self.rows = [f"worker {n}" for n in range(tables.settings.num_workers)] or ["loading"]
         self.loop = len(self.rows)  # the training loop's row
         self.rows.append("training loop")
+        self.memory, self.persistent_workers = tables.memory, tables.settings.persistent_workers
         self.bars: list[Bar] = []
         self.links: list[Link] = []
         self._add_all(MAX_BARS // panels)
@@ -142,7 +143,7 @@ class Panel:
         ends = np.minimum(samples["end"], batches["got"])
         overlaps = np.nan_to_num(ends - starts)
         for at in np.argsort(-overlaps)[: min((overlaps > 0).sum(), limit)]:
-            start, end = float(starts[at]) + self._offset, float(ends[at]) + self._offset
+            start, end = float(starts[at]) + self.offset, float(ends[at]) + self.offset
             (key,) = self._tables.keys(slow[[at]])
             name = f"#{key}" if isinstance(key, int) else name_key(key).removeprefix("index ")
             self.bars.append(Bar(rows[at], BLOCKING, start, end))
@@ -165,14 +166,14 @@ class Panel:
             self._text_left -= len(tip.encode())
             if self._text_left < 0:
                 tip = shorten(tip.partition("\n")[0], 24)
-            start, end = float(starts[at]) + self._offset, float(ends[at]) + self._offset
+            start, end = float(starts[at]) + self.offset, float(ends[at]) + self.offset
             self.bars.append(Bar(int(rows[at]), int(kinds[at]), start, end, 1.0, tip))
 
     def _add_slices(self, kind: int, starts: Any, ends: Any, rows: Any, limit: int) -> None:
         """Merge spans into slices of equal length, whose height shows how busy the row was."""
         used = np.unique(rows).tolist()
         edges = np.linspace(*self._window, max(limit // len(used), 8) + 1)
-        times = (edges + self._offset).tolist()
+        times = (edges + self.offset).tolist()
         for row in used:
             seconds = np.diff(total_until(edges, starts[rows == row], ends[rows == row]))
             busy = np.minimum(seconds / np.diff(edges), 0.99).round(2)  # 1 would mean a single bar

@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from dlviz import DistributedSubsetSampler, Timeline, animate, explore, gantt, plot_shards, simulate
+from dlviz.timeline.tables import blank
 from dlviz.viz import figures, scene
 from dlviz.viz.figures import png
 from tests.helpers import FIXTURES, python
@@ -188,3 +189,33 @@ dlviz.gantt(timeline := dlviz.simulate([1.0]))
 dlviz.animate(timeline)
 """
     assert "Install dlviz-torch with its notebook extra" in python("-c", script, check=False).stderr
+
+
+def with_memory(timeline, persistent_workers=False):
+    """Two workers, each of which has two readings in each of two epochs."""
+    memory = blank("memory", 8)
+    memory["epoch"], memory["worker"] = [0] * 4 + [1] * 4, [0, 1] * 4
+    memory["time"], memory["nbytes"] = np.arange(8) / 8, np.arange(1, 9) * 10**6
+    settings = replace(timeline._tables.settings, persistent_workers=persistent_workers)
+    return Timeline(replace(timeline._tables, memory=memory, settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("persistent", "lines"),
+    [(False, [[1, 3], [5, 7], [2, 4], [6, 8]]), (True, [[1, 3, 5, 7], [2, 4, 6, 8]])],
+)
+def test_memory_has_a_line_for_each_process_on_the_same_time_axis(persistent, lines):
+    runs = {"_$mine$": with_memory(STALL, persistent), "other": STALL}
+    for ax in None, Figure().subplots():
+        above, below = gantt(runs, ax=ax, memory=True).axes
+        assert [list(line.get_ydata()) for line in below.lines if len(line.get_ydata())] == lines
+        assert below.get_shared_x_axes().joined(above, below)
+        assert [text.get_text() for text in below.get_legend().get_texts()] == [
+            "_$mine$ (simulated): a line for each worker",
+            "other (simulated): memory was not recorded",
+        ]
+
+
+def test_memory_that_was_not_recorded_is_an_error():
+    with pytest.raises(ValueError, match="no timeline here has it"):
+        gantt(STALL, memory=True)
