@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..report.report import Report
 
 STARTUP = Path(__file__).parent / "startup"
+STRICT_FAILURE = 3  # 1 is Python's code for an exception, and 2 argparse's for bad usage
 NO_LOADER = (
     "No DataLoader gave a batch, so there is no report. If one did, check that the command keeps "
     "PYTHONPATH and DLVIZ_TIMELINES, and does not start Python with -I, -E or -S."
@@ -27,7 +28,7 @@ NO_LOADER = (
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "dlviz run",
-        usage="%(prog)s [--output DIR] [--seconds N] (SCRIPT | -- COMMAND) [ARGS ...]",
+        usage="%(prog)s [--output DIR] [--seconds N] [--strict] (SCRIPT | -- COMMAND) [ARGS ...]",
         description="Run a script unchanged, watch its data loaders, and write a report.",
         epilog="Example: dlviz run --seconds 120 -- torchrun --nproc-per-node 8 train.py",
         allow_abbrev=False,
@@ -35,6 +36,7 @@ def main(arguments: list[str]) -> int:
     add = parser.add_argument
     add("--output", default="dlviz-report", metavar="DIR", help="default: %(default)s")
     add("--seconds", type=seconds, default=math.inf, metavar="N", help="end the job after so long")
+    add("--strict", action="store_true", help=f"exit with {STRICT_FAILURE} if the data is wrong")
     add("command", nargs=argparse.REMAINDER, help="a Python script, or any command")
     given = parser.parse_args(arguments)
     try:
@@ -53,10 +55,13 @@ def main(arguments: list[str]) -> int:
         output.say(f"Ended the job after {given.seconds:g} s.")
         code = 0
     try:
-        report_on(folder)
+        report = report_on(folder)
     except (ValueError, OSError) as error:
         output.say(f"Cannot write the report in {folder}: {error}")
-        code = code or 1
+        return pass_through(code or 1)
+    if given.strict and (reason := strict_failure(report)):
+        output.say(f"--strict failed: {reason}.")
+        code = code or STRICT_FAILURE
     return pass_through(code)
 
 
@@ -100,6 +105,14 @@ def report_on(folder: Path) -> Report | None:
     report = output.write_report(list(map(Timeline.load, paths)), folder)
     output.say(f"Wrote {folder / 'report.html'}\n{report!r}")
     return report
+
+
+def strict_failure(report: Report | None) -> str:
+    """Say why `--strict` fails, if it does. A run that recorded nothing must not pass as clean."""
+    if report is None:
+        return "no loader was recorded, so nothing was checked"
+    causes = dict.fromkeys(each.cause for each in report.findings if each.wrong_data)
+    return f"the data is wrong ({', '.join(causes)})" if causes else ""
 
 
 def pass_through(code: int) -> int:

@@ -9,6 +9,7 @@ import pytest
 
 from dlviz import simulate
 from dlviz.cli import job, join, run
+from dlviz.report.report import Report
 from tests.cli.test_scripts import samples
 from tests.helpers import PATIENCE, ROOT, environment, is_gone, wait_until, write_script
 
@@ -106,6 +107,26 @@ def test_processes_that_ignore_sigterm_are_killed(tmp_path, monkeypatch):
     processes = running.alive()
     assert running.wait(0.01) == -signal.SIGKILL and len(processes) == 2
     wait_until(lambda: all(is_gone(each.pid) for each in processes))
+
+
+def test_strict_fails_on_wrong_data_and_when_nothing_was_checked(tmp_path, monkeypatch, capsys):
+    source = """
+        from torch.utils.data import DataLoader, DistributedSampler
+        data = range(64)
+        loader = DataLoader(data, 8, sampler=DistributedSampler(data, num_replicas=1, rank=0))
+        for epoch in range(3):
+            list(loader)
+    """
+    process = start(tmp_path, "--strict", write_script(tmp_path, source))
+    _, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 3 and "--strict failed: the data is wrong (same_order)" in errors
+
+    monkeypatch.chdir(tmp_path)
+    assert run.main(["--strict", "--", "sh", "-c", "exit 0"]) == 3
+    assert "nothing was checked" in capsys.readouterr().err
+    assert run.main(["--strict", "--", "sh", "-c", "exit 7"]) == 7
+    only_slow = Report({"train": simulate([0.01] * 64, batch_size=4)})
+    assert only_slow.findings and not run.strict_failure(only_slow)
 
 
 def test_an_earlier_report_is_kept_and_not_mixed_in(tmp_path, capsys):
