@@ -2,7 +2,7 @@
 
 from ..bench.photos import find_photos, photo_folder
 from . import check, gallery
-from .pictures import live, plot_moves
+from .pictures import live, plot_images, plot_moves, plot_scores
 from .processes import prepare, torchrun
 
 __all__ = [
@@ -11,7 +11,9 @@ __all__ = [
     "gallery",
     "live",
     "photo_folder",
+    "plot_images",
     "plot_moves",
+    "plot_scores",
     "prepare",
     "torchrun",
 ]

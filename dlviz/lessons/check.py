@@ -6,6 +6,7 @@ import functools
 import numbers
 from collections import Counter
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -155,3 +156,27 @@ def best_gain(times: float) -> Verdict:
         f"The epoch would then take {1 / float(times):.0%} of its time. But a loader can remove "
         "only the waiting, so the step's 80% stays."
     )
+
+
+@_exercise
+def worker_seed(seed_for: Callable[[Any], int]) -> Verdict:
+    # As in torch, a worker's seed is its number plus a base that is drawn for each epoch.
+    infos = [
+        SimpleNamespace(id=worker, num_workers=2, seed=base + worker)
+        for base in (6_909_045_637_428_952_499, 8_314_211_556_539_077_902)
+        for worker in range(2)
+    ]
+    seeds = [seed_for(info) for info in infos]
+    if ... in seeds:
+        return _blank()
+    first, again = (
+        [np.random.default_rng(seed).random() for seed in each]
+        for each in (seeds, map(seed_for, infos))
+    )
+    if first != again:
+        return False, "The crops would vary, but no run could be repeated. Use only `info`."
+    if first[0] == first[1]:
+        return False, "Both workers get the same seed, so they make the same crops."
+    if len(set(first)) < len(first):
+        return False, "The workers differ, but the next epoch repeats their crops."
+    return True, "Each worker has its own seed in each epoch, and torch.manual_seed repeats them."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import html
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,5 +69,33 @@ def plot_moves(arrivals: Sequence[int], slow_counts: Sequence[int]) -> Figure:
     title = f"No batch of {len(numbers)} moved more than {abs(moves).max()} steps"
     ax.set_title(title, loc="left", size=10, weight="bold")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
+    ax.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def plot_images(rows: Mapping[str, Any]) -> Figure:
+    """Draw a labelled row for each batch of small grey images, whose values are from 0 to 1."""
+    figure = figures.new_figure(9.6, 0.15 + 0.6 * len(rows))
+    for ax, (label, batch) in zip(
+        figure.subplots(len(rows), squeeze=False)[:, 0], rows.items(), strict=True
+    ):
+        spaced = np.pad(np.asarray(batch, float), [(0, 0), (0, 0), (0, 1)], constant_values=np.nan)
+        ax.imshow(np.hstack(list(spaced)), "gray", vmin=0, vmax=1, interpolation="nearest")
+        ax.set_ylabel(label, rotation=0, ha="right", va="center", size=9.5)
+        ax.set(xticks=[], yticks=[], frame_on=False, anchor="W")
+    return figure
+
+
+def plot_scores(scores: Mapping[str, Sequence[float]]) -> Figure:
+    """Draw a row for each setting, with a dot for each seed's accuracy and a bar at their mean."""
+    figure = figures.new_figure(9.6, 0.8 + 0.35 * len(scores))
+    ax = figure.subplots()
+    for row, values in enumerate(scores.values()):
+        ax.scatter(values, [row] * len(values), 30, KINDS["collate"], alpha=0.6, linewidths=0)
+        ax.vlines(np.mean(values), row - 0.3, row + 0.3, "black")
+    ax.set_yticks(range(len(scores)), list(scores))
+    ax.set(xlabel="held-out accuracy: a dot for each seed, and a bar at their mean")
+    ax.xaxis.set_major_formatter("{x:.1%}")
+    ax.invert_yaxis()
     ax.spines[["top", "right"]].set_visible(False)
     return figure

@@ -10,7 +10,9 @@ from tests.helpers import ROOT, is_gone, python, wait_until
 nbformat = pytest.importorskip("nbformat")
 papermill = pytest.importorskip("papermill")
 
-*LESSONS, BENCHMARK = NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+BENCHMARK = ROOT / "notebooks" / "05_gpu_benchmark.ipynb"
+LESSONS = [path for path in NOTEBOOKS if path != BENCHMARK]
 
 
 def tagged(notebook, tag):
