@@ -48,7 +48,7 @@ class AfterTorch:
 
     def start(self) -> None:
         try:
-            from ..recording import install
+            from dlviz.cli.recording import install  # this file runs outside the package
 
             install(self.folder)
         except Exception as error:  # such as another environment's older torch
