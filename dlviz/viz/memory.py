@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ def draw(panels: list[Panel], ax: Axes) -> None:
         note = "a line for each worker" if len(panel.memory) else "memory was not recorded"
         labels.append(drawable(shorten(panel.title, 30) + ": " * bool(panel.title) + note))
         keys += ax.plot([], [], color=colour if len(panel.memory) else "none")
-    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 2, "fontsize": 8.5}
+    place: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 2, "fontsize": 8.5}
     for text in ax.legend(keys, [""] * len(keys), **LEGEND, **place).get_texts():
         label = labels.pop(0)  # set afterwards, as a legend leaves out those that start with _
         text.set(text=label, **text_style(label))
