@@ -101,6 +101,7 @@ class Settings:
     replacement: bool = False
     dataset_length: int | None = within(None, 1, 2**63)
     members: int = 0  # a hash of the indices or file names that the dataset lists
+    threads: int = within(1, 1, 2**16)  # samples that each worker loads at once
 
 
 @dataclass(frozen=True, eq=False)
