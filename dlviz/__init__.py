@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .diagnosis.audit import audit
     from .diagnosis.diagnose import diagnose
     from .events import stage
+    from .loader.fetch import sample_seed
     from .loader.loader import UnorderedLoader
     from .report.watch import watch
     from .samplers.subset import DistributedSubsetSampler
@@ -35,6 +36,7 @@ __all__ = [
     "gantt",
     "plot_shards",
     "profile",
+    "sample_seed",
     "simulate",
     "stage",
     "trace",
@@ -56,6 +58,7 @@ _MODULES = {
     "gantt": ".viz",
     "plot_shards": ".viz",
     "profile": ".tracing.trace",
+    "sample_seed": ".loader.fetch",
     "simulate": ".simulation.simulation",
     "stage": ".events",
     "trace": ".tracing.trace",

@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
-from time import perf_counter, process_time
+from time import perf_counter, process_time, thread_time
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +44,26 @@ class Load(NamedTuple):
     stacks: Sequence[tuple[int, Site, float]] = ()  # the call or COLLATING, a site, and seconds
     queue_seconds: float = 0.0  # spent waiting for a core, in all
     evidence: Evidence | None = None
+
+
+def join_loads(loads: list[Load]) -> Load:
+    """Return one load with the calls of several, and the collation of the last."""
+    keys, stages, stacks = list[Any](), list[Any](), list[Any]()
+    times, evidence = array("d"), Evidence()
+    for load in loads:
+        first = len(keys)
+        stages += [(first + call, *rest) for call, *rest in load.stages]
+        stacks += [
+            (call if call == COLLATING else first + call, *rest) for call, *rest in load.stacks
+        ]
+        if load.evidence:
+            evidence.add(load.evidence, first)
+        keys += load.keys
+        times += load.times
+    queue_seconds = sum(load.queue_seconds for load in loads)
+    return Load(
+        load.worker, keys, times, stages, load.collation, 1, stacks, queue_seconds, evidence
+    )
 
 
 class WorkerStarted(NamedTuple):
@@ -149,8 +169,9 @@ def _plain_note(value: Any) -> Any:
 class Probe:
     """Collects one `Load`. Inside `with`, `stage` reports to it."""
 
-    def __init__(self, inspector: Inspector) -> None:
+    def __init__(self, inspector: Inspector | None, *, threaded: bool = False) -> None:
         self._inspector = inspector
+        self._cpu_clock = thread_time if threaded else process_time
         self.keys: list[Any] = []
         self.times: list[float] = []
         self.stages: list[tuple[int, str, float, float, dict[str, Any]]] = []
@@ -182,14 +203,15 @@ class Probe:
 
     def load(self, get: Callable[[Any], Any], key: Any, is_batch: bool = False) -> Any:
         self.call = len(self.keys)
-        cpu, start = process_time(), perf_counter()
+        cpu, start = self._cpu_clock(), perf_counter()
         try:
             sample = get(key)
         finally:
             self.call = None
-            self.times += start, perf_counter(), process_time() - cpu
+            self.times += start, perf_counter(), self._cpu_clock() - cpu
             self.keys.append(key)
-        self._inspector.loaded(len(self.keys) - 1, key, None if is_batch else sample)
+        if self._inspector:
+            self._inspector.loaded(len(self.keys) - 1, key, None if is_batch else sample)
         return sample
 
     def load_many(self, get: Callable[[Any], Any], keys: Any) -> Any:
@@ -201,12 +223,13 @@ class Probe:
         self.stages = [stage for stage in self.stages if stage[0] < len(self.keys)]
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-        self._inspector.collating()
-        cpu, start = process_time(), perf_counter()
+        if self._inspector:
+            self._inspector.collating()
+        cpu, start = self._cpu_clock(), perf_counter()
         self.call = COLLATING
         batch = collate_fn(samples)
         self.call = None
-        self.collation = start, perf_counter(), process_time() - cpu, 0
+        self.collation = start, perf_counter(), self._cpu_clock() - cpu, 0
         with contextlib.suppress(Exception):  # a container of the user's own may refuse to be read
             self.collation = *self.collation[:3], nbytes(batch)
         return batch
@@ -221,7 +244,6 @@ class Probe:
         seen = sorted(
             (*key, each) for key, each in list(self._stacks.items()) if key[0] < len(keys)
         )
+        evidence = self._inspector.end_task() if self._inspector else None
         measured = array("d", self.times), self.stages, self.collation
-        return Load(
-            worker, keys, *measured, per_call, seen, self._queue_seconds, self._inspector.end_task()
-        )
+        return Load(worker, keys, *measured, per_call, seen, self._queue_seconds, evidence)

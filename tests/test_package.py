@@ -37,6 +37,7 @@ SIGNATURES = {
     "profile": "loader, *, step=None, step_seconds=0, max_batches=None, epochs=1",
     "simulate": "timeline_or_seconds_per_sample, *, loader=None, in_order=None, num_workers=None, "
     "batch_size=None, prefetch_factor=None, step_seconds=None, stage_scale=None",
+    "sample_seed": "",
     "stage": "name, /, **notes",
     "trace": "loader",
     "watch": "",
@@ -53,7 +54,7 @@ def test_public_names_and_signatures():
     assert dlviz.__all__ == sorted({name.partition(".")[0] for name in SIGNATURES})
     assert {name: signature(operator.attrgetter(name)(dlviz)) for name in SIGNATURES} == SIGNATURES
     ours = "in_order=False, prefetch_bytes=None, sample_timeout=None, on_error='raise'"
-    ours += ", split_batches=None, device=None"
+    ours += ", split_batches=None, device=None, threads=1"
     stock = signature(DataLoader.__init__).replace("in_order=True", ours)
     assert signature(dlviz.UnorderedLoader.__init__) == stock
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import hashlib
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -106,3 +107,14 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def globals_fingerprint() -> bytes:
+    """Return a value that changes whenever a global generator is used."""
+    return fingerprint([torch.default_generator, random, np.random])
+
+
+def fingerprint(generators: list[Any]) -> bytes:
+    """Return a value that changes when any of the generators is used."""
+    states = map(state_of, generators)
+    return pickle.dumps([s.tolist() if isinstance(s, torch.Tensor) else s for s in states])

@@ -39,7 +39,8 @@ class StackSampler:
         with self._lock:
             if not self._callbacks:
                 self._users_switch = sys.getswitchinterval()
-                sys.setswitchinterval(SWITCH_SECONDS)
+            # Several loading threads would switch among themselves so often that it slowed them.
+            sys.setswitchinterval(self._users_switch + 1e-9 if self._callbacks else SWITCH_SECONDS)
             self._callbacks[threading.get_ident()] = callback
             if not self._is_running:
                 self._is_running = True

@@ -36,6 +36,11 @@ class Evidence:
     generators: list[tuple[str, int]] = field(default_factory=list)  # drawn from, and first state
     memory: tuple[int, int, float] | None = None  # private bytes, loads so far, time
 
+    def add(self, other: Evidence, first_call: int) -> None:
+        self.fingerprints += [(first_call + call, a, b) for call, a, b in other.fingerprints]
+        self.generators += other.generators
+        self.memory = other.memory or self.memory
+
 
 class Inspector:
     """Follows one worker through one epoch."""

@@ -27,6 +27,7 @@ class LoaderConfig:
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
     num_workers: int
+    threads: int  # in each worker
     multiprocessing_context: Any
     persistent_workers: bool
     pin_memory: bool
@@ -39,6 +40,11 @@ class LoaderConfig:
     skip_errors: bool
     whole_batches: bool  # whether the dataset loads a batch in one call to `__getitems__`
     split_batches: bool
+
+    @property
+    def loaders(self) -> int:
+        """How many workers load ahead. With threads and no workers, this process is the one."""
+        return self.num_workers or int(self.threads > 1)
 
     @property
     def is_cuda(self) -> bool:
@@ -54,6 +60,7 @@ class LoaderConfig:
         whole_batches = batched and datasets.loads_whole_batches(loader.dataset)
         split = loader.split_batches
         split = loader.collate_fn is default_collate if split is None else split
+        lanes = max(loader.num_workers, 1) * loader.threads
         resolved = {
             "sampler": nesting.sampler_of(loader),
             "batched": batched,
@@ -62,7 +69,7 @@ class LoaderConfig:
             "sample_timeout": loader.sample_timeout or math.inf,
             "skip_errors": loader.on_error == "skip",
             "whole_batches": whole_batches,
-            "split_batches": bool(split) and not whole_batches and loader.num_workers > 1,
+            "split_batches": bool(split) and not whole_batches and lanes > 1,
         }
         as_given = cls.__dataclass_fields__.keys() - resolved.keys()
         return cls(**resolved, **{name: getattr(loader, name) for name in as_given})

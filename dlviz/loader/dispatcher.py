@@ -35,6 +35,8 @@ class PendingBatch:
     data: Any = None  # as the user gets it
     parts: list[Any] = field(default_factory=list)  # values of its finished parts
     is_split: bool = False
+    is_suspect: bool = False  # of killing a worker
+    drew_from_globals: bool = False
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     deaths: Counter[int] = field(default_factory=Counter)  # likewise
 
@@ -57,13 +59,14 @@ class Dispatcher:
         self._config, self._epoch, self.backend = config, epoch, backend
         self._stats, self._observer = stats, observer
         self._scheduler = Scheduler(
-            config.num_workers,
+            config.loaders,
             config.prefetch_factor,
             backend.budget,
             stats,
             in_order=config.in_order,
             split=config.split_batches,
             max_budget=backend.max_budget,
+            threads=config.threads,
         )
         self.delivery = Delivery(config, observer)
         self._pending: dict[int, PendingBatch] = {}
@@ -82,7 +85,7 @@ class Dispatcher:
         while (number := self._scheduler.take()) is None:
             self._submit_more()
             self._wait(clock)
-        if self._config.num_workers:  # without workers, the sampler is not read ahead
+        if self._config.loaders:  # without workers, the sampler is not read ahead
             self._submit_more()
         while self._scheduler.is_done and self.backend.is_starting():  # it may yet report an error
             self._wait(clock)
@@ -122,6 +125,7 @@ class Dispatcher:
                 parts=() if task.positions else pending.parts,
                 failed=tuple(pending.failures),
                 one_by_one=pending.deaths[WHOLE] >= MAX_ATTEMPTS,
+                alone=pending.is_suspect,
             )
             jobs.append((task, job))
         self.backend.submit(jobs, self._scheduler.limits)
@@ -138,7 +142,7 @@ class Dispatcher:
 
     def _interrupt(self) -> str:
         """End the workers, and say which sample held them up."""
-        for worker, task, position, _, stack in self.backend.interrupt():
+        for worker, task, position, _, stack, _ in self.backend.interrupt():
             if task is not None:
                 what = self._pending[task.batch].describe(self._config.dataset, position)
                 return f"Worker {worker} was loading {what}{_at(stack)}"
@@ -164,6 +168,7 @@ class Dispatcher:
         task, result = event
         pending = self._pending[task.batch]
         pending.failures |= result.failures
+        pending.drew_from_globals |= result.drew_from_globals
         self._scheduler.finish(task, result.nbytes, result.positions, result.seconds)
         if not task.positions:
             pending.value = result.value
@@ -176,17 +181,18 @@ class Dispatcher:
             self._observer.observe(Loaded(task.batch, result.load, task.early))
 
     def _worker_lost(self, event: WorkerLost) -> None:
-        worker, task, position, cause, stack = event
+        worker, task, position, cause, stack, is_blamed = event
         if task is None:
             if not event.timed_out:
                 _warn(f"Worker {worker} {cause}, and is replaced.")
             return
         pending, config = self._pending[task.batch], self._config
         what = pending.describe(config.dataset, position)
-        pending.deaths[position] += MAX_ATTEMPTS if event.timed_out else 1
+        pending.is_suspect |= not event.timed_out
+        pending.deaths[position] += is_blamed * (MAX_ATTEMPTS if event.timed_out else 1)
         # A call to `__getitems__` gets a second round, in which its keys are tried one by one.
         rounds = 2 if position == WHOLE and config.whole_batches else 1
-        if pending.deaths[position] < rounds * MAX_ATTEMPTS:
+        if not is_blamed or pending.deaths[position] < rounds * MAX_ATTEMPTS:
             if not event.timed_out:
                 _warn(f"Worker {worker} {cause} while on {what}. A new one loads the batch again.")
         elif not event.timed_out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from dataclasses import dataclass
 
 
@@ -37,3 +38,9 @@ def add_note(error: BaseException, note: str) -> None:
             error.add_note(note)
     elif error.__cause__ is None:
         error.__cause__ = WorkerTraceback(note)
+
+
+def warn_once(warned: set[str], message: str) -> None:
+    if message not in warned:
+        warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

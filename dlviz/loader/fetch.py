@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
+import threading
 from collections.abc import Callable, Collection, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
+
+import torch
 
 from .._common.generators import mix, seed_globals
 from ..events import Load, Probe
@@ -18,8 +22,12 @@ from .failure import Failure
 
 WHOLE = -1  # in place of a sample's position: the batch as a whole
 
-# A fetcher's status: its sample, when that began, how long it may take, and whether to stop
-POSITION, SINCE, LIMIT, STOP = range(4)
+# A fetcher's status: its sample, when that began, how long it may take, its task's row or -1, its
+# thread, and whether to stop
+POSITION, SINCE, LIMIT, ROW, THREAD, STOP = range(6)
+IDLE_STATUS = WHOLE, 0, math.inf, -1, 0, False
+
+_current = threading.local()  # `seed`, while a thread is loading
 
 
 class Batch(NamedTuple):
@@ -67,6 +75,7 @@ class Job(NamedTuple):
     parts: Sequence[Any] = ()  # the values of this batch's finished parts
     failed: Collection[int] = ()  # positions that are known to fail
     one_by_one: bool = False  # try `__getitems__` on each key first, to find the bad one
+    alone: bool = False  # let no other thread load meanwhile
 
 
 @dataclass
@@ -79,6 +88,34 @@ class Result:
     seconds: Sequence[float] = ()  # how long each took
     nbytes: int = 0  # that the backend holds for `value`
     load: Load | None = None  # if traced
+    drew_from_globals: bool = False  # looked for only under threads
+
+
+def sample_seed() -> int:
+    """Return the seed of the sample that is being loaded, for a generator of its own.
+
+    Under `UnorderedLoader` it depends only on the loader's seed, the epoch, the rank and the
+    sample's position, whichever worker or thread loads it. In `__getitems__` and `collate_fn` it
+    is the batch's. Anywhere else, it is drawn from torch's global generator.
+
+    Returns:
+        A number below 2**32, which the generators of torch, NumPy and `random` all take.
+
+    Example:
+        >>> import numpy as np
+        >>> from dlviz import UnorderedLoader, sample_seed
+        >>> class Noise:
+        ...     def __getitem__(self, index):
+        ...         return np.random.default_rng(sample_seed()).normal()
+        >>> loader = UnorderedLoader(Noise(), 4, sampler=range(4), threads=4)
+        >>> first = next(iter(loader))
+        >>> loader.set_epoch(0)
+        >>> first.equal(next(iter(loader)))
+        True
+    """
+    if (seed := getattr(_current, "seed", None)) is None:
+        seed = int(torch.randint(2**32, (), device="cpu"))
+    return (seed ^ 0x5BD1_E995) % 2**32  # and so not the stream of a global generator
 
 
 class Fetcher:
@@ -90,19 +127,51 @@ class Fetcher:
         self._skip, self._timeout = config.skip_errors, config.sample_timeout
         self._in_worker, self._inspectors = config.num_workers > 0, dict[Seeds, Inspector]()
         # A worker puts this in shared memory, where it can be read even after the worker's death.
-        self.status: MutableSequence[float] = [0.0] * 4
+        self.status: MutableSequence[float] = list(IDLE_STATUS)
+        self._threads, self._inspects = config.threads, True
+
+    def for_threads(self) -> list[Fetcher]:
+        """Return a fetcher for each thread. The first collects the evidence for `audit`."""
+        fetchers = [copy.copy(self) for _ in range(self._threads)]
+        for number, each in enumerate(fetchers):
+            each.status, each._inspects = list(IDLE_STATUS), not number
+        return fetchers
+
+    def note_thread(self) -> None:
+        self.status[THREAD] = threading.get_ident()
 
     def fetch(self, job: Job, samples: Any) -> Result:
         """Do a job, given the `samples` that its parts have loaded, by position."""
-        if not job.traced:
-            return self._fetch(job, samples, None)
-        if job.seeds not in self._inspectors:  # a new epoch. The global generators are ours.
+        outer_seed = getattr(_current, "seed", None)
+        try:
+            if not job.traced:
+                return self._fetch(job, samples, None)
+            with Probe(self._inspector(job), threaded=self._threads > 1) as probe:
+                result = self._fetch(job, samples, probe)
+            result.load = probe.finish(self.dataset)
+            return result
+        finally:
+            _current.seed = outer_seed
+
+    def _inspector(self, job: Job) -> Inspector | None:
+        if self._inspects and job.seeds not in self._inspectors:  # a new epoch
             options = {"is_stream": False, "in_worker": self._in_worker, "with_globals": False}
             self._inspectors = {job.seeds: Inspector(self.dataset, **options)}
-        with Probe(self._inspectors[job.seeds]) as probe:
-            result = self._fetch(job, samples, probe)
-        result.load = probe.finish(self.dataset)
-        return result
+        return self._inspectors.get(job.seeds)
+
+    def _seed(self, seed: int) -> None:
+        _current.seed = seed
+        if self._threads == 1:  # threads share the global generators, so those are left alone
+            seed_globals(seed)
+
+    def positions_to_load(self, job: Job, samples: Any) -> Sequence[int]:
+        """Return the samples that are to be loaded one by one."""
+        count = 0 if self._whole_batches and not job.one_by_one else len(job.batch.keys)
+        positions = job.positions or range(count)
+        if not (samples or job.failed):
+            return positions
+        end = min(job.failed) if job.failed and not self._skip else count
+        return [p for p in positions if p < end and not (p in samples or p in job.failed)]
 
     def _fetch(self, job: Job, samples: Any, probe: Probe | None) -> Result:
         result = Result()
@@ -117,7 +186,7 @@ class Fetcher:
         elif self._can_collate(job, result):
             if not self._whole_batches:
                 samples = [samples[p] for p in sorted(samples)] if self._batched else samples[0]
-                seed_globals(job.seeds.for_batch(job.batch))
+                self._seed(job.seeds.for_batch(job.batch))
             collate = partial(probe.collate, self.collate_fn) if probe else self.collate_fn
             try:
                 result.value = collate(samples)
@@ -138,18 +207,16 @@ class Fetcher:
     def _load_each(
         self, job: Job, get: Callable[[Any], Any], samples: dict[int, Any], result: Result
     ) -> None:
-        keys, seeds, status = job.batch.keys, list(job.seeds.for_samples(job.batch)), self.status
-        positions: Sequence[int] = job.positions or range(len(keys))
-        if samples or job.failed:
-            end = min(job.failed) if job.failed and not self._skip else len(keys)
-            positions = [p for p in positions if p < end and not (p in samples or p in job.failed)]
+        keys, positions, status = job.batch.keys, self.positions_to_load(job, samples), self.status
+        seeds: Sequence[int] = job.seeds.for_samples(job.batch)
+        seeds = seeds if job.positions else list(seeds)  # which is faster to index
         self._begin(WHOLE, self._timeout)
         seconds, start = list[float](), perf_counter()
         for position in positions:
             if status[STOP]:
                 raise SystemExit  # the pool is closing
             status[SINCE], status[POSITION] = start, position
-            seed_globals(seeds[position])
+            self._seed(seeds[position])
             try:
                 samples[position] = get(keys[position])
             except Exception as error:
@@ -170,7 +237,7 @@ class Fetcher:
         if failed := result.failures.keys() | job.failed:
             keys = [key for position, key in enumerate(keys) if position not in failed]
         self._begin(WHOLE, self._timeout * max(len(keys), 1))
-        seed_globals(job.seeds.for_batch(job.batch))
+        self._seed(job.seeds.for_batch(job.batch))
         try:
             return probe.load_many(get, keys) if probe else get(keys)
         except Exception as error:

@@ -12,11 +12,17 @@ from .._common.keys import plain_key
 from ..events import Delivered, Observer
 from .config import LoaderConfig
 from .dispatcher import Dispatcher, PendingBatch
+from .failure import warn_once
 from .fetch import WHOLE
 from .runtime import LoaderRuntime, Skipped
 from .state import EpochContext, LoaderState
 
 MAX_FAILURES_IN_A_ROW = 1000  # skipped samples, before the dataset counts as broken
+THREADS_WARNING = (
+    "Samples draw from the global generators, which threads share, so this run will not repeat, "
+    "even with in_order=True. Draw from a generator of the sample's own, such as "
+    "np.random.default_rng(dlviz.sample_seed())."
+)
 SPLIT_ADVICE = (
     " This batch was split: its samples were loaded by several workers. If they must be loaded "
     "together, as when the dataset counts its calls, pass split_batches=False."
@@ -96,6 +102,8 @@ class LoaderIterator:
 
     def _accept(self, pending: PendingBatch, epoch: EpochContext) -> list[Any] | None:
         """Count a batch as done. Return its keys, or None if all were skipped, or raise."""
+        if pending.drew_from_globals:
+            warn_once(self._runtime.warned, THREADS_WARNING)
         failures, keys = pending.failures, pending.batch.keys
         keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         fatal = WHOLE in failures or bool(failures and not self._config.skip_errors)

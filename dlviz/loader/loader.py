@@ -24,6 +24,7 @@ from .source import draw_seed
 from .state import LoaderState
 
 T_co = TypeVar("T_co", covariant=True)
+MAX_THREADS = 1024  # in one worker
 
 
 class UnorderedLoader(DataLoader[T_co]):
@@ -43,6 +44,8 @@ class UnorderedLoader(DataLoader[T_co]):
         split_batches: Whether one batch's samples may load in several workers. By default they
             may only under `default_collate`, since another `collate_fn` could tell the difference.
         device: Where batches arrive, such as "cuda". There each is copied during the step before.
+        threads: How many samples each worker loads at once, for storage that is slow to answer. The
+            dataset and `collate_fn` must be thread-safe, and should draw from `sample_seed`.
 
     Example:
         >>> from dlviz import UnorderedLoader
@@ -78,6 +81,7 @@ class UnorderedLoader(DataLoader[T_co]):
         on_error: Literal["raise", "skip"] = "raise",
         split_batches: bool | None = None,
         device: torch.device | str | int | None = None,
+        threads: int = 1,
     ) -> None:
         super().__init__(
             dataset,
@@ -105,6 +109,7 @@ class UnorderedLoader(DataLoader[T_co]):
             prefetch_bytes = math.ceil(number("prefetch_bytes", prefetch_bytes, 1))
         self.prefetch_bytes, self.sample_timeout = prefetch_bytes, sample_timeout
         self.on_error, self.split_batches = on_error, split_batches
+        self.threads = whole_number("threads", threads, 1, MAX_THREADS)
         self.device = None if device is None else available_device(device)
         self._config()  # to refuse bad arguments now
         # A stream is seeded by torch's iterator, which should find the generator untouched.
@@ -143,10 +148,10 @@ class UnorderedLoader(DataLoader[T_co]):
             if getattr(self, name) and not self.num_workers:
                 raise ValueError(f"{name} needs num_workers > 0: only a worker can be stopped.")
         needs_indices = self.prefetch_bytes or self.sample_timeout or self.on_error == "skip"
-        if self._is_stream and needs_indices:
+        if self._is_stream and (needs_indices or self.threads > 1):
             raise ValueError(
-                "prefetch_bytes, sample_timeout and on_error need a dataset with indices. An "
-                "IterableDataset runs on torch's own iterator, so leave them out."
+                "prefetch_bytes, sample_timeout, on_error and threads need a dataset with indices. "
+                "An IterableDataset runs on torch's own iterator, so leave them out."
             )
         return LoaderConfig.of(self)
 

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from .backends.base import Backend
-from .backends.in_process import InProcessBackend
+from .backends.in_process import InProcessBackend, ThreadBackend
 from .backends.process.pool import ProcessPool
 from .config import LoaderConfig
 from .fetch import Fetcher
@@ -20,6 +20,7 @@ POOL_SETTINGS = (
     "skip_errors",
     "sample_timeout",
     "device",
+    "threads",
 )
 
 
@@ -38,7 +39,7 @@ class LoaderRuntime:
         self.skipped: dict[Any, Skipped] = {}
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle: dict[tuple[Any, ...], Backend] = {}  # at most one, under its settings
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoaderRuntime, (self.stats,)
@@ -46,10 +47,10 @@ class LoaderRuntime:
     def acquire(self, config: LoaderConfig, seed: int) -> Backend:
         """Return a backend for one epoch: the persistent one, if it is free and still fits."""
         if not config.num_workers:
-            return InProcessBackend(Fetcher(config))
+            return ThreadBackend(config) if config.loaders else InProcessBackend(Fetcher(config))
         backend = self._idle.pop(_settings(config), None)
         self._idle.clear()
-        return backend if backend and backend.reset() else ProcessPool(config, seed, self._warned)
+        return backend if backend and backend.reset() else ProcessPool(config, seed, self.warned)
 
     def release(self, config: LoaderConfig, backend: Backend, *, reusable: bool) -> None:
         if reusable and config.persistent_workers and not self._idle and backend.reset():

@@ -55,15 +55,18 @@ class Limits(NamedTuple):
     free_slots: float  # each worker may hold one batch, whatever its size
     oldest_batch: float  # its tasks may start in any case
     max_early: float  # with this many early tasks running, any other task goes first
+    # With threads, more tasks run than there are workers. The extra ones count at this size.
+    workers: float = math.inf
+    batch_bytes: float = 0
 
 
-def window_size(workers: int, prefetch_factor: int | None) -> int:
-    return workers * (prefetch_factor or BATCHES_PER_WORKER) or 1
+def window_size(workers: int, prefetch_factor: int | None, threads: int = 1) -> int:
+    return workers * (prefetch_factor or max(BATCHES_PER_WORKER, 4 * threads)) or 1
 
 
-def max_tasks(workers: int, prefetch_factor: int | None) -> int:
+def max_tasks(workers: int, prefetch_factor: int | None, threads: int = 1) -> int:
     """Return how many tasks a scheduler may have released and unfinished."""
-    return window_size(workers, prefetch_factor) + workers * LAST_PER_WORKER * END_PARTS
+    return window_size(workers, prefetch_factor, threads) + workers * LAST_PER_WORKER * END_PARTS
 
 
 class TaskTable:
@@ -76,10 +79,13 @@ class TaskTable:
 
     @staticmethod
     def cells_for(rows: int) -> int:
-        return 4 + 7 * rows
+        return len(Limits._fields) + 7 * rows
 
     def __init__(self, cells: np.ndarray) -> None:
-        self._limits, columns = cells[:4], cells[4:].reshape(7, -1)
+        self._limits, columns = (
+            cells[: len(Limits._fields)],
+            cells[len(Limits._fields) :].reshape(7, -1),
+        )
         self._state, self._priority, self._batch, self._early = self._columns = columns[:4]
         self._worker, self._nbytes, self._finish_order = columns[4:]
 
@@ -100,7 +106,11 @@ class TaskTable:
     def startable(self) -> np.ndarray:
         """Return the queued rows that the prefetch budget lets a worker start."""
         rows, limits = self.queued(), Limits(*self._limits.tolist())
-        has_bytes = self._nbytes[self._state == self.DONE].sum() < limits.free_bytes
+        held = self._nbytes[self._state == self.DONE].sum()
+        if limits.batch_bytes:
+            running = np.count_nonzero((self._state == self.RUNNING) & (self._early == 0))
+            held += max(running + 1 - limits.workers, 0) * limits.batch_bytes
+        has_bytes = held < limits.free_bytes
         if has_bytes or np.count_nonzero(self._state >= self.RUNNING) < limits.free_slots:
             return rows
         return rows[self._batch[rows] == limits.oldest_batch]
@@ -160,12 +170,13 @@ class Scheduler:
         in_order: bool,
         split: bool,
         max_budget: float = 0,
+        threads: int = 1,
     ) -> None:
-        self.window = window_size(workers, prefetch_factor)
-        self.max_tasks = max_tasks(workers, prefetch_factor)
+        self.window = window_size(workers, prefetch_factor, threads)
+        self.max_tasks = max_tasks(workers, prefetch_factor, threads)
         self.split = split  # whether a batch's samples may be loaded apart
         self._workers, self._budget, self._stats, self._in_order = workers, budget, stats, in_order
-        self._max_budget = max_budget
+        self._max_budget, self._threads = max_budget, threads
         self._batches: OrderedDict[int, _Batch] = OrderedDict()  # all that are not yet taken
         self._new: list[int] = []  # not yet searched for slow samples
         self._unadmitted: deque[int] = deque()
@@ -217,6 +228,7 @@ class Scheduler:
             self._queue_final_task(task.batch)
         else:
             self._hold(batch, nbytes, 0)
+            self._stats.batch_bytes = nbytes
             self._stats.sample_bytes = nbytes / max(len(batch.keys), 1)
             self._ready[task.batch] = None
             # Workers finish at about the same time, so there must be room for a batch from each.
@@ -247,8 +259,12 @@ class Scheduler:
     @property
     def limits(self) -> Limits:
         slots = self._workers - len(self._ready) - math.ceil(self._held_shares - 1e-6)
-        oldest, max_early = next(iter(self._batches), -1), self._workers - self._ordinary_workers
-        return Limits(self._budget - self._held_bytes, slots, oldest, max_early)
+        oldest = next(iter(self._batches), -1)
+        max_early = self._workers * self._threads - self._ordinary_workers
+        size = self._stats.batch_bytes if self._threads > 1 else 0
+        return Limits(
+            self._budget - self._held_bytes, slots, oldest, max_early, self._workers, size
+        )
 
     def release(self) -> list[Task]:
         """Return the tasks that may now be queued."""
@@ -293,7 +309,7 @@ class Scheduler:
 
     def _is_worth_splitting(self) -> bool:
         least = max(MIN_SPLIT_SECONDS, self._stats.sample_bytes * SPLIT_SECONDS_PER_BYTE)
-        return self.split and self._stats.mean_seconds >= least
+        return self.split and self._threads == 1 and self._stats.mean_seconds >= least
 
     def _part(self, task: Task) -> Task:
         batch = self._batches[task.batch]
@@ -308,7 +324,12 @@ class Scheduler:
 
     def _plan_early_starts(self) -> None:
         """Give each known slow sample a priority that lets it finish before its batch is due."""
-        numbers, self._new, stats, workers = self._new, [], self._stats, self._workers
+        numbers, self._new, stats, workers = (
+            self._new,
+            [],
+            self._stats,
+            self._workers * self._threads,
+        )
         slow = [
             (number, position, seconds)
             for number in (numbers if self.split else ())
@@ -322,7 +343,7 @@ class Scheduler:
             loading = (ordinary + slow_per_batch) / workers
             pace = max(loading, stats.step_seconds)
             # Start twice the load's length ahead, but apart from the last early start.
-            lead, gap = 2 * seconds / pace + workers, EARLY_SPACING * seconds / slow_per_batch
+            lead, gap = 2 * seconds / pace + self._workers, EARLY_SPACING * seconds / slow_per_batch
             priority = min(max(number - lead, self._early_priority + gap), number - 0.5)
             self._early_priority = max(self._early_priority, priority)
             self._early.append(self._part(Task(self._early_priority, number, (position,), True)))

@@ -80,7 +80,7 @@ class LoaderState:
         progress = self.current or copy.copy(self.upcoming)
         if not (self.current or progress.is_midway):
             _note_sampler(progress, config.sampler, "unused_start")
-        in_order = bool(config.in_order or not config.num_workers) and not progress.missing
+        in_order = bool(config.in_order or not config.loaders) and not progress.missing
         rank = nesting.rank_and_world(config.sampler)[0]
         return Checkpoint(self.seed, rank, in_order, self.announced_epoch, _shape(config), progress)
 

@@ -17,7 +17,7 @@ class LoadStats:
     def __init__(self) -> None:
         self.slow: dict[Any, float] = {}  # seconds by key, of samples that were slow last time
         self.typical_seconds = self.mean_seconds = self.step_seconds = 0.0  # all recent
-        self.sample_bytes = 0.0
+        self.sample_bytes = self.batch_bytes = 0.0
         self._medians: deque[float] = deque(maxlen=31)  # of tasks
         self._steps: deque[float] = deque(maxlen=15)
         self._count = 0.0  # of the samples in the mean, the older ones fading

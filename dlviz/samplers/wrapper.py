@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import operator
-import pickle
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +12,14 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from .._common import nesting
-from .._common.generators import PrivateGlobals, generators_in, mix, set_state, state_of
+from .._common.generators import (
+    PrivateGlobals,
+    fingerprint,
+    generators_in,
+    mix,
+    set_state,
+    state_of,
+)
 from .sharded import Order, ShardedSampler
 
 MAX_UNSIZED = 20_000_000  # indices from a sampler without a length, before it counts as endless
@@ -74,9 +80,9 @@ class DistributedSamplerWrapper(ShardedSampler):
     def _items(self) -> list[Any]:
         if self._drawn is None or self._drawn[0] != self._epoch_seed():
             with self._seeded(self._epoch_seed()) as generators:
-                before = _fingerprint(generators)
+                before = fingerprint(generators)
                 self._drawn = self._epoch_seed(), _read_all(self.wrapped)
-                self.shuffle = self._takes_epoch() or _fingerprint(generators) != before
+                self.shuffle = self._takes_epoch() or fingerprint(generators) != before
         return self._drawn[1]
 
     @contextlib.contextmanager
@@ -151,9 +157,3 @@ def _seeded_state(generator: Any, seed: int) -> Any:
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).manual_seed(seed).get_state()
     return state_of(type(generator)(seed % 2**32))
-
-
-def _fingerprint(generators: list[Any]) -> bytes:
-    """Return a value that changes when any of the generators is used."""
-    states = map(state_of, generators)
-    return pickle.dumps([s.tolist() if isinstance(s, torch.Tensor) else s for s in states])

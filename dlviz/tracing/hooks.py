@@ -178,7 +178,7 @@ def _epoch(original: Any, loader: UnorderedLoader[Any], **options: Any) -> Any:
             partial(getattr, loader), nesting.sampler_of(loader), loader.batch_sampler is not None
         )
         ours = {"prefetch_bytes": loader.prefetch_bytes, "loader_device": str(loader.device or "")}
-        return found | ours | {"loader": "dlviz"}
+        return found | ours | {"loader": "dlviz", "threads": loader.threads}
 
     batches = original(loader, **options)
     if (trace := _find_trace(loader, loader.dataset, describe)) is None:

@@ -47,12 +47,14 @@ def arguments(draw):
 
 
 @settings(max_examples=60)
-@given(arguments(), st.booleans(), st.sampled_from([None, 1]))
-def test_same_batches_as_dataloader(arguments, in_order, prefetch_bytes):
+@given(arguments(), st.booleans(), st.sampled_from([None, 1]), st.sampled_from([1, 3]))
+def test_same_batches_as_dataloader(arguments, in_order, prefetch_bytes, threads):
     dataset, options = arguments
     plain = {k: v for k, v in options.items() if "workers" not in k and k != "prefetch_factor"}
     stock = DataLoader(dataset, **plain)
-    ours = UnorderedLoader(dataset, **options, in_order=in_order, prefetch_bytes=prefetch_bytes)
+    ours = UnorderedLoader(
+        dataset, **options, in_order=in_order, prefetch_bytes=prefetch_bytes, threads=threads
+    )
     arrange = list if in_order else sorted
     assert len(ours) == len(stock)
     for _ in range(2):

@@ -57,9 +57,9 @@ def test_uncollected_results_count_against_the_budget(queue):
 def test_a_dead_workers_task_and_cancelled_ones_leave_the_queue(queue):
     running, waiting = queue.put([Task(0, 0), Task(1, 1)], "ab", ROOM)
     queue.claim(1)
-    assert (queue.row_of(0), queue.row_of(1), queue.cancel()) == (None, running, [waiting])
+    assert (queue.rows_of(0), queue.rows_of(1), queue.cancel()) == ([], [running], [waiting])
     queue.forget(1)
-    assert queue.row_of(1) is queue.claim(0) is None
+    assert queue.rows_of(1) == [] and queue.claim(0) is None
 
 
 def test_a_region_takes_the_lowest_gap_that_fits(arena):

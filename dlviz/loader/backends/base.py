@@ -11,6 +11,7 @@ from ..fetch import Job, Result
 from ..scheduler import Limits, Task
 
 POLL_SECONDS = 0.1  # the longest that `poll` waits, and so how soon a dead worker is noticed
+GRACE_SECONDS = 5  # for a worker to finish the sample in hand, as under DataLoader
 
 
 class TaskFinished(NamedTuple):
@@ -28,6 +29,7 @@ class WorkerLost(NamedTuple):
     position: int  # in the batch, of the sample that it was on
     cause: str = ""  # of its death; empty if it was killed for being stuck
     stack: str = ""  # where it was stuck
+    is_blamed: bool = True  # False if other threads were loading too, and may have been the cause
 
     @property
     def timed_out(self) -> bool:

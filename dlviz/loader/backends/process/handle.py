@@ -6,13 +6,16 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...._common.frames import OUR_FOLDER
 from ...._common.shared_file import SharedFile
 from ....events import WorkerStarted
 from ...failure import Failure
@@ -23,7 +26,6 @@ from .payload import WorkerPayload
 from .queue import AWAKE_SECONDS
 
 HINTS = {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a crash in C code)"}
-OUR_CODE = str(Path(__file__).parents[3]) + os.sep
 
 
 class WorkerHandle:
@@ -35,7 +37,7 @@ class WorkerHandle:
         self._stack_file = SharedFile.create()
         self.process: Any = None
         self.is_ready = False
-        self._sample_began, self._first_seen = 0.0, (0.0, 0.0)
+        self._first_seen: dict[int, tuple[float, float, float]] = {}  # by thread
 
     def start(self, setup: worker.WorkerSetup, *shared: Any) -> None:
         payload, name = WorkerPayload(setup), f"dlviz-worker-{setup.id}"
@@ -63,28 +65,36 @@ class WorkerHandle:
         self.is_ready = True
         return WorkerStarted(id, self._start, outcome)
 
-    def is_overdue(self, status: Any, now: float) -> bool:
-        """Say whether its sample has taken too long, not counting any time spent suspended.
+    def overdue_thread(self, status: np.ndarray, now: float) -> int | None:
+        """Return a thread whose sample has taken too long, not counting time spent suspended.
 
         The pool's clock stops during a long training step, and the worker's while a sample holds
         the GIL, so whichever has run longer counts.
         """
-        if status[SINCE] != self._sample_began:
-            self._sample_began = status[SINCE]
-            self._first_seen = now, status[AWAKE_SECONDS] + worker.TICK_SECONDS
-        seconds = max(now - self._first_seen[0], status[AWAKE_SECONDS] - self._first_seen[1])
-        return seconds > status[LIMIT]
+        awake = status[0, AWAKE_SECONDS]
+        for thread in np.isfinite(status[:, LIMIT]).nonzero()[0].tolist():
+            since, limit = status[thread, SINCE], status[thread, LIMIT]
+            if self._first_seen.get(thread, (None,))[0] != since:
+                self._first_seen[thread] = since, now, awake + worker.TICK_SECONDS
+            _, by_pool, by_worker = self._first_seen[thread]
+            if max(now - by_pool, awake - by_worker) > limit:
+                return thread
+        return None
 
-    def kill_and_get_stack(self) -> str:
-        """Kill the worker, and return where in the user's code it was, innermost call first."""
+    def kill_and_get_stacks(self) -> dict[int, str]:
+        """Kill the worker. Return each thread's calls in the user's code, innermost first."""
         if worker.DUMP_STACK and self.process.is_alive():
             os.kill(self.process.pid, worker.DUMP_STACK)
             self.process.join(1)
         self.process.kill()
         with self._stack_file.reopen() as file:
-            lines = file.read().decode(errors="replace").splitlines()
-        frames = (line for line in lines if line.startswith("  File"))
-        return "\n".join(itertools.takewhile(lambda line: OUR_CODE not in line, frames))
+            text = file.read().decode(errors="replace")
+        return {
+            int(thread, 16): "\n".join(
+                itertools.takewhile(lambda line: OUR_FOLDER not in line, frames.splitlines())
+            )
+            for thread, frames in re.findall(r"hread (0x\w+).*\n((?:  File.*\n)*)", text)
+        }
 
     def close(self) -> str:
         """Kill the worker if it still runs, and say how it ended."""

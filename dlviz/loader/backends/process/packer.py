@@ -7,6 +7,7 @@ a file descriptor, and keeping a batch's labels does not keep its images.
 from __future__ import annotations
 
 import pickle
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,8 +35,8 @@ class SerializedBatch(NamedTuple):
         return len(self.body) + sum(region.size for region in self.regions)
 
 
-class BatchPacker:
-    """Serializes one task's value at a time, and has `default_collate` stack into the arena."""
+class BatchPacker(threading.local):
+    """Serializes one task at a time in each thread. `default_collate` stacks into the arena."""
 
     def __init__(self, arena: SharedArena) -> None:
         self._arena, self._is_collating = arena, False
@@ -72,7 +73,7 @@ class BatchPacker:
         return torch.stack(tensors, out=first.new_empty(shape))
 
     def pack(self, value: Any) -> SerializedBatch:
-        regions = []
+        regions, self._is_collating = [], False
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()

@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,9 +15,18 @@ from typing import Any
 from ...._common import machine
 from ....events import WorkerStarted
 from ...config import LoaderConfig
-from ...fetch import POSITION, SINCE, STOP, Fetcher, Job
+from ...failure import warn_once
+from ...fetch import POSITION, ROW, SINCE, STOP, THREAD, WHOLE, Fetcher, Job
 from ...scheduler import Limits, Task, max_tasks
-from ..base import POLL_SECONDS, AwakeClock, Backend, BackendEvent, TaskFinished, WorkerLost
+from ..base import (
+    GRACE_SECONDS,
+    POLL_SECONDS,
+    AwakeClock,
+    Backend,
+    BackendEvent,
+    TaskFinished,
+    WorkerLost,
+)
 from . import serialization, worker
 from .arena import Region, SharedArena
 from .handle import WorkerHandle
@@ -38,13 +46,14 @@ class ProcessPool(Backend):
 
     def __init__(self, config: LoaderConfig, seed: int, warned: set[str]) -> None:
         self._config, self._seeds = config, itertools.count(seed)
-        self._warn = partial(_warn_once, warned)
+        self._warn = partial(warn_once, warned)
         self.budget = budget = config.prefetch_bytes or machine.default_budget()
         self.max_budget = config.prefetch_bytes or machine.largest_budget()
-        # Each worker may still be on a task of an abandoned epoch.
-        rows = max_tasks(config.num_workers, config.prefetch_factor) + config.num_workers
+        # Each thread may still be on a task of an abandoned epoch.
+        rows = max_tasks(config.num_workers, config.prefetch_factor, config.threads)
+        rows += config.num_workers * config.threads
         capacity = machine.shared_bytes() * 3 // 4
-        self._queue = SharedTaskQueue(rows, config.num_workers)
+        self._queue = SharedTaskQueue(rows, config.num_workers, config.threads)
         self._arena = SharedArena(6 * rows + 256, capacity)  # half for batches, the rest messages
         self._lender = Lender(self._arena, budget // 2)
         if config.pin_memory or config.is_cuda:  # every ready batch may be on loan, to be pinned
@@ -118,7 +127,12 @@ class ProcessPool(Backend):
         id = min(set(range(config.num_workers)) - self._workers.keys())
         self._queue.forget(id)
         setup = worker.WorkerSetup(
-            id, config.num_workers, next(self._seeds), Fetcher(config), config.worker_init_fn
+            id,
+            config.num_workers,
+            next(self._seeds),
+            Fetcher(config),
+            config.worker_init_fn,
+            config.in_order and config.threads > 1,
         )
         self._workers[id] = handle = WorkerHandle(config.multiprocessing_context)
         handle.start(setup, self._queue, self._arena)
@@ -139,42 +153,54 @@ class ProcessPool(Backend):
                 yield started
             status = self._queue.status[id]
             if each.process.sentinel in readable or (thorough and not each.process.is_alive()):
-                yield self._remove(id)
-            elif each.is_overdue(status, self._clock.now()):
-                sample_began, stack = status[SINCE], each.kill_and_get_stack()
-                is_same_sample, lost = status[SINCE] == sample_began, self._remove(id)
-                yield lost._replace(cause="", stack=stack) if is_same_sample else lost
+                yield from self._remove(id)
+            elif (thread := each.overdue_thread(status, self._clock.now())) is not None:
+                began, stacks = status[thread, SINCE], each.kill_and_get_stacks()
+                is_same_sample = status[thread, SINCE] == began
+                stuck = self._current_tasks(id, stacks, [thread] * bool(is_same_sample))
+                self._remove(id)
+                yield from stuck
 
-    def _current_task(self, id: int) -> WorkerLost:
-        row = self._queue.row_of(id)
-        task = None if row is None else self._tasks[row][1]
-        return WorkerLost(id, task, int(self._queue.status[id, POSITION]))
+    def _current_tasks(
+        self, id: int, stacks: dict[int, str], threads: list[int] | None = None
+    ) -> list[WorkerLost]:
+        """Return each task that a worker has. The sample of one of `threads` is blamed."""
+        status, found = self._queue.status[id], []
+        busy = (status[:, ROW] >= 0).nonzero()[0].tolist()
+        for row in self._queue.rows_of(id):
+            on_it = [n for n in (busy if threads is None else threads) if status[n, ROW] == row]
+            thread = min(on_it, key=lambda n: status[n, SINCE], default=None)
+            position = WHOLE if thread is None else int(status[thread, POSITION])
+            stack = "" if thread is None else stacks.get(int(status[thread, THREAD]), "")
+            is_blamed = bool(on_it) if threads is not None else len(busy) <= 1
+            found.append(WorkerLost(id, self._tasks[row][1], position, "", stack, is_blamed))
+        return found
 
-    def _remove(self, id: int) -> WorkerLost:
+    def _remove(self, id: int) -> list[WorkerLost]:
         each = self._workers.pop(id)
         cause = each.close()
-        lost, row = self._current_task(id)._replace(cause=cause), self._queue.row_of(id)
-        self._queue.forget(id)
-        if row is not None:
+        lost = [task._replace(cause=cause) for task in self._current_tasks(id, {})]
+        for row in self._queue.rows_of(id):
             self._arena.free_all(self._tasks.pop(row)[0])
-            return lost
-        self._idle_deaths += 1
-        failed_to_start = not each.is_ready and cause.startswith("exited")
+        self._queue.forget(id)
+        self._idle_deaths += not lost
+        failed_to_start = not (lost or each.is_ready) and cause.startswith("exited")
         if failed_to_start or self._idle_deaths > MAX_IDLE_DEATHS * self._config.num_workers:
             raise RuntimeError(
                 f"Worker {id} {cause} before it loaded anything. Look for its error above, and "
                 "check worker_init_fn. Unless workers are forked, a script must keep its training "
                 "code under `if __name__ == '__main__':`."
             )
-        return lost
+        return lost or [WorkerLost(id, None, WHOLE, cause)]
 
     def interrupt(self) -> list[WorkerLost]:
-        current = sorted(map(self._current_task, self._workers), key=lambda lost: lost.task or ())
-        stacks = {
-            id: self._workers[id].kill_and_get_stack() for id in _stop(self._workers, self._queue)
-        }
-        current.sort(key=lambda lost: lost.worker not in stacks)
-        return [lost._replace(stack=stacks.get(lost.worker, "")) for lost in current]
+        current = [lost for id in self._workers for lost in self._current_tasks(id, {})]
+        stuck = [
+            lost
+            for id in _stop(self._workers, self._queue)
+            for lost in self._current_tasks(id, self._workers[id].kill_and_get_stacks())
+        ]
+        return sorted(stuck or current, key=lambda lost: (lost.position == WHOLE, lost.task or ()))
 
     def reset(self) -> bool:
         if not self._finalizer.still_active() or self._pid != os.getpid():
@@ -190,22 +216,16 @@ class ProcessPool(Backend):
         self._finalizer()
 
 
-def _warn_once(warned: set[str], message: str) -> None:
-    if message not in warned:
-        warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def _stop(workers: dict[int, WorkerHandle], queue: SharedTaskQueue) -> list[int]:
     """Let workers finish the sample in hand, and return those that did not in time.
 
     Killing a busy one could leave a cache file half written, or a lock held.
     """
-    queue.status[:, STOP] = True
+    queue.status[:, :, STOP] = True
     running = {id: each for id, each in workers.items() if each.process}
     for each in running.values():
         each.wake()
-    deadline = time.perf_counter() + worker.GRACE_SECONDS
+    deadline = time.perf_counter() + GRACE_SECONDS
     for each in running.values():
         each.process.join(max(0, deadline - time.perf_counter()))
     return [id for id, each in running.items() if each.process.is_alive()]
@@ -213,7 +233,7 @@ def _stop(workers: dict[int, WorkerHandle], queue: SharedTaskQueue) -> list[int]
 
 def _close(workers: dict[int, WorkerHandle], queue: SharedTaskQueue, *others: Any) -> None:
     try:
-        if not queue.status[0, STOP]:
+        if not queue.status[0, 0, STOP]:
             _stop(workers, queue)
     finally:
         resources: list[Any] = [*workers.values(), queue, *others]

@@ -9,7 +9,6 @@ Each row has a slot for one message: first its job, and then its result.
 
 from __future__ import annotations
 
-import math
 import pickle
 from typing import Any
 
@@ -17,11 +16,12 @@ import numpy as np
 
 from ...._common import machine
 from ...._common.shared_file import SharedFile
-from ...fetch import STOP
+from ...fetch import IDLE_STATUS, STOP
 from ...scheduler import Limits, Task, TaskTable
 from .arena import MAX_INLINE_BYTES
 
-# These follow the fetcher's status, in each worker's cache line of 8 numbers.
+# These follow the fetcher's status, in each thread's cache line of 8 numbers. A worker's own are
+# in its first thread's.
 ASLEEP, AWAKE_SECONDS = STOP + 1, STOP + 2
 SLOT_BYTES = MAX_INLINE_BYTES + 64
 
@@ -29,18 +29,20 @@ SLOT_BYTES = MAX_INLINE_BYTES + 64
 class SharedTaskQueue:
     """Adds a lock, messages and waking to a `TaskTable`."""
 
-    def __init__(self, rows: int, workers: int, file: SharedFile | None = None) -> None:
+    def __init__(
+        self, rows: int, workers: int, threads: int = 1, file: SharedFile | None = None
+    ) -> None:
         self._rows, self._file = rows, file or SharedFile.create(machine.memory_folder())
-        statuses, cells = 8 * (workers + 1), TaskTable.cells_for(rows)
+        statuses, cells = 8 * (workers * threads + 1), TaskTable.cells_for(rows)
         memory = self._file.map_reserved(8 * (statuses + cells) + rows * SLOT_BYTES)
         numbers = np.frombuffer(memory, np.float64, statuses + cells)
         self._loop_status = numbers[:8]
-        self.status = numbers[8:statuses].reshape(workers, 8)
+        self.status = numbers[8:statuses].reshape(workers, threads, 8)
         self._table = TaskTable(numbers[statuses:])
         self._slots = memoryview(memory)[numbers.nbytes :]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedTaskQueue, (self._rows, len(self.status), self._file)
+        return SharedTaskQueue, (self._rows, *self.status.shape[:2], self._file)
 
     def _write(self, row: int, message: Any) -> None:
         data = pickle.dumps(message)
@@ -55,7 +57,7 @@ class SharedTaskQueue:
         """Return the next task's row and message, or None to sleep until woken."""
         with self._file.locked():
             row = self._table.claim(worker)
-            self.status[worker, ASLEEP] = row is None
+            self.status[worker, 0, ASLEEP] = row is None
         return None if row is None else (row, self._read(row))
 
     def finish(self, row: int, message: Any, nbytes: int) -> bool:
@@ -78,9 +80,9 @@ class SharedTaskQueue:
 
     def workers_to_wake(self) -> list[int]:
         with self._file.locked():
-            asleep = self.status[:, ASLEEP].nonzero()[0]
+            asleep = self.status[:, 0, ASLEEP].nonzero()[0]
             asleep = asleep[: len(self._table.startable())] if len(asleep) else asleep
-            self.status[asleep, ASLEEP] = False
+            self.status[asleep, 0, ASLEEP] = False
         return asleep.tolist()
 
     def collect(self, *, request_wakeup: bool) -> list[tuple[int, Any]]:
@@ -90,15 +92,15 @@ class SharedTaskQueue:
             self._loop_status[ASLEEP] = request_wakeup and not rows
         return [(row, self._read(row)) for row in rows]
 
-    def row_of(self, worker: int) -> int | None:
-        """Return the row that a worker is running."""
-        return next(iter(self._table.running_on(worker).tolist()), None)
+    def rows_of(self, worker: int) -> list[int]:
+        """Return the rows that a worker is running."""
+        return self._table.running_on(worker).tolist()
 
     def forget(self, worker: int) -> None:
         """Clear whatever a worker that is not running has left here."""
         with self._file.locked():
             self._table.remove(self._table.running_on(worker))
-            self.status[worker, : ASLEEP + 1] = -1, 0, math.inf, False, False
+            self.status[worker, :, : ASLEEP + 1] = *IDLE_STATUS, False
 
     def cancel(self) -> list[int]:
         """Take back the tasks that no worker has started, and return their rows."""

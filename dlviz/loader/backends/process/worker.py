@@ -12,7 +12,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,20 +22,21 @@ import torch
 from torch.utils.data._utils import worker as torch_worker  # no public way to set the worker's info
 
 from ...._common import datasets
-from ...._common.generators import seed_globals
+from ...._common.generators import globals_fingerprint, seed_globals
 from ...._common.machine import MiB
 from ...._common.shared_file import SharedFile
 from ...failure import Failure
-from ...fetch import STOP, WHOLE, Fetcher, Job, Result
+from ...fetch import ROW, STOP, WHOLE, Fetcher, Job, Result
+from ..base import GRACE_SECONDS
+from ..threads import Claimed, SampleThreads
 from .arena import SharedArena
 from .packer import BatchPacker
 from .payload import WorkerPayload
-from .queue import ASLEEP, AWAKE_SECONDS, SharedTaskQueue
+from .queue import AWAKE_SECONDS, SharedTaskQueue
 from .serialization import dumps, loads
 
 WAKE = b""
 DUMP_STACK = getattr(signal, "SIGRTMAX", None)  # the usual signals belong to the user
-GRACE_SECONDS = 5  # for a worker to finish the sample in hand, as under DataLoader
 TICK_SECONDS = 0.25  # of the clock by which a worker shows that it was not suspended
 
 
@@ -45,6 +48,7 @@ class WorkerSetup(NamedTuple):
     seed: int
     fetcher: Fetcher
     init_fn: Callable[[int], None] | None
+    checks_draws: bool  # whether to say if samples use the global generators
 
 
 def main(
@@ -59,9 +63,8 @@ def main(
     gc.freeze()  # what was inherited is not ours to finalize, or to copy by visiting it
     torch.set_num_threads(1)
     try:
-        id, num_workers, seed, fetcher, init_fn = payload.open()
-        fetcher.status = queue.status[id].data
-        _end_with_parent(fetcher.status)
+        id, num_workers, seed, fetcher, init_fn, checks_draws = payload.open()
+        _end_with_parent(queue.status[id])
         info = {"id": id, "num_workers": num_workers, "seed": seed, "dataset": fetcher.dataset}
         torch_worker._worker_info = torch_worker.WorkerInfo(**info)
         torch.manual_seed(seed)  # reaches every device
@@ -71,56 +74,87 @@ def main(
     except Exception as error:
         pipe.send_bytes(dumps(Failure(error, "starting")))
         return
-    runner = JobRunner(fetcher, arena)
+    tasks = WorkerTasks(id, fetcher, queue, arena, pipe, checks_draws)
+    fetchers = fetcher.for_threads()
+    for each, status in zip(fetchers, queue.status[id], strict=True):
+        each.status = status.data
+    threads = SampleThreads(fetchers, tasks.claim)
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send_bytes(dumps(time.perf_counter()))
-        while not fetcher.status[STOP]:
-            if (claimed := queue.claim(id)) is None:
-                pipe.recv_bytes()
-            elif queue.finish(claimed[0], *runner.run(*claimed[1])):
-                pipe.send_bytes(WAKE)
+        if len(fetchers) == 1:  # in the main thread, where a sample may use signals
+            threads.serve(fetchers[0])
+        else:
+            for thread in threads.start(_crash):
+                thread.join()
 
 
-class JobRunner:
-    """Turns a job's message into its result's, whatever goes wrong."""
+def _crash(error: BaseException) -> None:
+    if not isinstance(error, (SystemExit, EOFError, ConnectionError)):
+        traceback.print_exception(error)
+    os._exit(1)
 
-    def __init__(self, fetcher: Fetcher, arena: SharedArena) -> None:
-        self._fetcher, self._arena, self._packer = fetcher, arena, BatchPacker(arena)
+
+class WorkerTasks:
+    """Takes jobs from the queue and leaves their results there, whatever goes wrong."""
+
+    def __init__(
+        self,
+        id: int,
+        fetcher: Fetcher,
+        queue: SharedTaskQueue,
+        arena: SharedArena,
+        pipe: Connection,
+        checks_draws: bool,
+    ) -> None:
+        self._id, self._queue, self._arena, self._pipe = id, queue, arena, pipe
+        self._dataset, self._packer = fetcher.dataset, BatchPacker(arena)
         self._epoch: int | None = None
+        self._fingerprint = globals_fingerprint() if checks_draws else None
         fetcher.collate_fn = self._packer.wrap(fetcher.collate_fn)
 
-    def run(self, task_id: int, message: Any) -> tuple[Any, int]:
-        """Return the result's message, and the bytes that its batch holds."""
-        arena, doing = self._arena, "unpickling"
+    def claim(self) -> Claimed | None:
+        if (claimed := self._queue.claim(self._id)) is None:
+            self._pipe.recv_bytes()
+            return None
+        (row, (task_id, message)), doing = claimed, "unpickling"
         try:
-            job: Job = loads(arena.receive(message))
+            job: Job = loads(self._arena.receive(message))
             doing = "calling the dataset's set_epoch for"
             if job.epoch is not None and job.epoch != self._epoch:
-                datasets.set_epoch(self._fetcher.dataset, job.epoch)
+                datasets.set_epoch(self._dataset, job.epoch)
                 self._epoch = job.epoch
-            doing = "sending the batch of"
-            result = self._fetch_and_pack(task_id, job)
-            return arena.send(task_id, dumps(result)), result.nbytes
         except Exception as error:
-            arena.free_all(task_id)
-            return arena.send(task_id, dumps(Result(failures={WHOLE: Failure(error, doing)}))), 0
-
-    def _fetch_and_pack(self, task_id: int, job: Job) -> Result:
+            self._report(row, task_id, Result(failures={WHOLE: Failure(error, doing)}))
+            return None
         # Samples need not be picklable. If a part cannot be sent, its batch loads it again.
         samples: dict[int, Any] = {}
         for part in job.parts:
             with contextlib.suppress(Exception):
                 samples |= loads(part.body, list(map(self._arena.read, part.regions)))
+        return Claimed(row, job, samples, partial(self._finish, row, task_id, job))
+
+    def _finish(self, row: int, task_id: int, job: Job, fetch: Callable[[], Result]) -> None:
         self._packer.begin(task_id)
-        result = self._fetcher.fetch(job, samples)
-        value, result.value = result.value, None
         try:
-            result.value = self._packer.pack(value)
-            result.nbytes = result.value.nbytes
-        except Exception:
-            if not job.positions:
-                raise
-        return result
+            result = fetch()
+            value, result.value = result.value, None
+            with contextlib.suppress(*[Exception] * bool(job.positions)):
+                result.value = self._packer.pack(value)
+                result.nbytes = result.value.nbytes
+            del value
+            result.drew_from_globals = bool(
+                self._fingerprint and self._fingerprint != globals_fingerprint()
+            )
+            self._report(row, task_id, result)
+        except Exception as error:
+            self._arena.free_all(task_id)
+            failure = Failure(error, "sending the batch of")
+            self._report(row, task_id, Result(failures={WHOLE: failure}))
+
+    def _report(self, row: int, task_id: int, result: Result) -> None:
+        if self._queue.finish(row, self._arena.send(task_id, dumps(result)), result.nbytes):
+            with contextlib.suppress(ConnectionError):
+                self._pipe.send_bytes(WAKE)
 
 
 def _handle_signals(stack_file: SharedFile) -> None:
@@ -131,7 +165,7 @@ def _handle_signals(stack_file: SharedFile) -> None:
         # faulthandler answers even from inside C code. The signal then ends the worker, because a
         # call that it has interrupted may return nonsense.
         signal.signal(DUMP_STACK, signal.SIG_DFL)
-        faulthandler.register(DUMP_STACK, stack_file.fileno(), all_threads=False, chain=True)
+        faulthandler.register(DUMP_STACK, stack_file.fileno(), all_threads=True, chain=True)
 
 
 def _end_with_parent(status: Any) -> None:
@@ -153,9 +187,10 @@ def _end_with_parent(status: Any) -> None:
     def watch() -> None:
         while parent.is_alive() and os.getppid() == first_parent_id:
             parent.join(TICK_SECONDS)
-            status[AWAKE_SECONDS] += TICK_SECONDS
-        status[STOP] = True
-        time.sleep(0 if status[ASLEEP] else GRACE_SECONDS)
+            status[0, AWAKE_SECONDS] += TICK_SECONDS
+        status[:, STOP], deadline = True, time.perf_counter() + GRACE_SECONDS
+        while (status[:, ROW] >= 0).any() and time.perf_counter() < deadline:
+            time.sleep(0.01)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
