@@ -15,6 +15,8 @@ from .._common import machine
 from .._common.batches import to_device
 from ..batching import BatchIndexed
 from . import devices
+from .remote import RemotePhotos
+from .server import SLOW_EVERY
 from .synthetic import Waiting
 from .workloads import Workload
 
@@ -80,6 +82,8 @@ def _loading_seconds(work: Workload, size: int) -> tuple[float, float]:
     if work.takes_batches():
         fetch = BatchIndexed(work.dataset, **work.batch_options).__getitems__
     batches = list(BatchSampler(RandomSampler(work.dataset), size, drop_last=False))
+    if isinstance(work.dataset, RemotePhotos):  # these have the right share of slow requests
+        batches = [list(range(min(SLOW_EVERY, len(work.dataset))))]
     loaded, wall, cpu = 0, time.perf_counter(), time.process_time()
     for indices in batches:
         fetch(indices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from .._common import machine
 from ..batching import BatchIndexed
 from ..loader.loader import UnorderedLoader
 from .workloads import Workload
@@ -65,6 +67,20 @@ def _on_device(config: LoaderConfig) -> Iterable[Any]:
         collate_fn=config.work.collate_fn,
         device=config.device,
         **config.options(),
+    )
+
+
+def _threaded(config: LoaderConfig) -> Iterable[Any]:
+    """Load as many samples at once as the other loaders do, in at most a process for each core."""
+    most = min(math.ceil(machine.usable_cores()), max(config.workers // 2, 1))
+    processes = max(n for n in range(1, most + 1) if config.workers % n == 0)
+    return UnorderedLoader(
+        config.work.dataset,
+        config.batch_size,
+        shuffle=True,
+        collate_fn=config.work.collate_fn,
+        threads=config.workers // processes,
+        **config._replace(workers=processes).options(),
     )
 
 
@@ -162,6 +178,7 @@ LOADERS = {
     "batch-indexed": _loader(DataLoader, batched=True),
     "dlviz": _loader(UnorderedLoader),
     "dlviz-device": LoaderFactory(_on_device, needs_accelerator=True),
+    "dlviz-threads": LoaderFactory(_threaded, needs_workers=True),
     "dlviz-ordered": _loader(UnorderedLoader, in_order=True),
     "dlviz-shallow": _loader(UnorderedLoader, in_order=True, prefetch_factor=2),
     "dlviz-batch-indexed": _loader(UnorderedLoader, batched=True),

@@ -57,7 +57,7 @@ class Plan:
             str(devices.find(device)),
             workload,
             _data_dir(data_dir, workload),
-            *_loaders(loaders),
+            *_loaders(loaders, workload),
             sorted({_whole("workers", each, 0) for each in counts}),
             None if _is_auto(batch_size) else _whole("batch_size", batch_size, 1),
             _whole("repeats", repeats, 1),
@@ -102,13 +102,14 @@ def _data_dir(value: Any, workload: str) -> str | None:
     return str(folder)
 
 
-def _loaders(value: Any) -> tuple[list[str], bool]:
+def _loaders(value: Any, workload: str) -> tuple[list[str], bool]:
     def is_installed(name: str) -> bool:
         return not LOADERS[name].package or bool(find_spec(LOADERS[name].package))
 
     names = list(dict.fromkeys(_words(value)))
     if _is_auto(value) or names == ["all"]:
-        return list(filter(is_installed, LOADERS if names == ["all"] else DEFAULT_LOADERS)), False
+        usual = [*DEFAULT_LOADERS, "dlviz-threads"] if workload == "remote" else DEFAULT_LOADERS
+        return list(filter(is_installed, LOADERS if names == ["all"] else usual)), False
     for name in names or [""]:
         if name not in LOADERS:
             raise ValueError(

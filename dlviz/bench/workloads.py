@@ -19,6 +19,7 @@ from ..batching import BatchIndexed
 from . import devices, models, photos
 from .errors import WorkloadError
 from .models import Step
+from .remote import PhotoServer, RemotePhotos
 from .synthetic import OnDisk, Ready, Waiting, hold_the_gil
 
 STEP_SECONDS = 0.064  # a little longer than eight workers need for a batch of `tail`
@@ -150,6 +151,10 @@ def _tail(
     return Workload(dataset, 32, 8, lambda _: wait(STEP_SECONDS), step_seconds=STEP_SECONDS)
 
 
+def _remote(request: WorkloadOptions) -> Workload:
+    return Workload(RemotePhotos(PhotoServer(), request.count(2560)), 16, 32)
+
+
 def _rows(request: WorkloadOptions) -> Workload:
     count = request.count(500_000)
     dataset = TensorDataset(torch.arange(count), torch.rand(count, 32))
@@ -169,6 +174,7 @@ WORKLOADS: dict[str, Callable[[WorkloadOptions], Workload]] = {
     "tail-gpu": functools.partial(_tail, wait=time.sleep),
     "tail-python": functools.partial(_tail, wait=hold_the_gil),
     "flaky": functools.partial(_tail, wait=time.sleep, drift=37),
+    "remote": _remote,
     "decode": _decode,
     "big": lambda request: Workload(Ready(request.count(1024), 3, 224, 224), 32, 2),
     "feed": _feed,
