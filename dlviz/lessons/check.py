@@ -180,3 +180,16 @@ def worker_seed(seed_for: Callable[[Any], int]) -> Verdict:
     if len(set(first)) < len(first):
         return False, "The workers differ, but the next epoch repeats their crops."
     return True, "Each worker has its own seed in each epoch, and torch.manual_seed repeats them."
+
+
+@_exercise
+def threads(count: int) -> Verdict:
+    if not isinstance(count, numbers.Real) or count < 1 or count % 1:
+        return False, "Give the threads of each worker: a whole number from 1 up."
+    in_flight = 4 * int(count)
+    pace = f"4 workers keep {in_flight} requests in flight, for {in_flight * 20} samples a second"
+    if in_flight < 100:
+        return False, f"{pace}. The loop wants 2000, and waits."
+    if in_flight > 100:
+        return False, f"{pace}, which is more than the loop can use. Fewer would do."
+    return True, f"{pace}: 2000 * 0.05 is 100."
