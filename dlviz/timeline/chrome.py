@@ -6,8 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._common.text import printable
-from .tables import MAIN, MAX_WORKERS, Tables, lengths
+from .tables import MAIN, MAX_WORKERS, Tables, lanes, lengths
+
+ROWS_PER_WORKER = 100_000  # row numbers that are set aside for a worker's threads
 
 
 def events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
@@ -37,6 +41,17 @@ def events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
         yield label("thread", copies, "copy to GPU")
     for worker in range(settings.num_workers):
         yield label("thread", row_of(worker), f"worker {worker}")
+    collated = tables.batches[~np.isnan(tables.batches["ready"])]
+    workers = np.concatenate([samples["worker"], collated["worker"]])
+    rows = list(map(row_of, workers.tolist()))  # of the loads, and then of the collations
+    if settings.threads > 1:
+        starts = np.concatenate([samples["start"], collated["collated"]])
+        ends = np.concatenate([samples["end"], collated["ready"]])
+        rows = _thread_rows(workers, starts, ends)
+        for row in sorted(set(rows)):
+            block, lane = divmod(row, ROWS_PER_WORKER)
+            owner = "loading" if block - 2 == MAIN else f"worker {block - 2}"
+            yield label("thread", row, f"{owner}, lane {lane}")
     for _, worker, start, end in tables.startups.tolist():
         yield from bar("start-up", row_of(worker), start, end)
     for each in tables.batches:
@@ -45,22 +60,30 @@ def events(tables: Tables, shift_ns: int) -> Iterator[dict[str, Any]]:
         yield from bar("step", loop, each["got"], each["done"], **which)
         yield from bar("step", gpu, each["device_start"], each["device_end"], **which)
         yield from bar("copy", copies, each["copy_start"], each["copy_end"], **which)
-        yield from bar("collate", row_of(int(each["worker"])), each["collated"], each["ready"])
     pinned = tables.batches[lengths(tables.batches, "pin_start", "pin_end") > 0]
-    ends: list[float] = []  # batches may be pinned at the same time, and then take a row each
-    for start, end, epoch, number in sorted(
-        pinned[["pin_start", "pin_end", "epoch", "number"]].tolist()
+    # Batches may be pinned at the same time, and then take a row each.
+    pin_rows = row_of(MAX_WORKERS) + lanes(pinned["pin_start"], pinned["pin_end"])
+    for row in np.unique(pin_rows).tolist():
+        yield label("thread", row, "pinning")
+    pins = pinned[["pin_start", "pin_end", "epoch", "number"]].tolist()
+    for row, (start, end, epoch, number) in zip(pin_rows.tolist(), pins, strict=True):
+        yield from bar("pin", row, start, end, epoch=epoch, batch=number)
+    loads = samples[["start", "end"]].tolist()
+    for key, row, (start, end) in zip(tables.keys(), rows[: len(loads)], loads, strict=True):
+        yield from bar("load", row, start, end, index=printable(str(key)))
+    for row, (start, end) in zip(
+        rows[len(loads) :], collated[["collated", "ready"]].tolist(), strict=True
     ):
-        lane = next((n for n, last in enumerate(ends) if last <= start), len(ends))
-        if lane == len(ends):
-            yield label("thread", row_of(MAX_WORKERS + lane), "pinning")
-        ends[lane : lane + 1] = [end]
-        yield from bar("pin", row_of(MAX_WORKERS + lane), start, end, epoch=epoch, batch=number)
-    loads = samples[["worker", "start", "end"]].tolist()
-    for key, (worker, start, end) in zip(tables.keys(), loads, strict=True):
-        yield from bar("load", row_of(worker), start, end, index=printable(str(key)))
+        yield from bar("collate", row, start, end)
     for row, name, notes, start, end in tables.stages.tolist():
         texts = {printable(k): printable(str(v)) for k, v in tables.values[notes].items()}
-        yield from bar(
-            printable(tables.values[name]), row_of(loads[row][0]), start, end, notes=texts
-        )
+        yield from bar(printable(tables.values[name]), rows[row], start, end, notes=texts)
+
+
+def _thread_rows(workers: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[int]:
+    """Spread each worker's overlapping spans over as few rows as they need."""
+    rows = (workers + 2) * ROWS_PER_WORKER
+    for worker in np.unique(workers):
+        own = workers == worker
+        rows[own] += lanes(starts[own], ends[own])
+    return rows.tolist()

@@ -63,6 +63,8 @@ class Timeline:
     def utilization(self) -> float:
         """The share of the workers' time spent on loading and collating, from 0 to 1.
 
+        With `threads`, it is the share of all their threads' time.
+
         Example:
             >>> from dlviz import simulate
             >>> simulate([1, 4], num_workers=2).utilization
@@ -70,7 +72,7 @@ class Timeline:
         """
         tables = self._tables
         busy = lengths(tables.samples).sum() + lengths(tables.batches, "collated", "ready").sum()
-        return self._share(busy / max(tables.settings.num_workers, 1))
+        return self._share(busy / tables.settings.concurrency)
 
     @property
     def wait_fraction(self) -> float:
@@ -236,6 +238,9 @@ class Timeline:
             f"{plural(int(tables.samples['count'].sum()), 'sample')}, "
             f"{plural(tables.settings.num_workers, 'worker')}"
         )
+        if tables.settings.threads > 1:
+            joint = " of" if tables.settings.num_workers else ","
+            counts += f"{joint} {tables.settings.threads:,} threads"
         if tables.settings.device:
             counts += f", {printable(tables.settings.device)}"
         kind = "Simulated timeline" if self.simulated else "Timeline"
@@ -289,6 +294,8 @@ def headline(timeline: Timeline) -> str:
     """Return the duration and the main shares of it, in one line."""
     tables, duration = timeline._tables, span(timeline.duration)
     who = "workers busy" if tables.settings.num_workers else "loading"
+    if tables.settings.threads > 1:
+        who = "threads busy"
     busy = f"{who} {timeline.utilization:.0%}"
     if not tables.settings.device:
         return f"{duration}, {busy}, training loop waiting {timeline.wait_fraction:.0%}"

@@ -6,6 +6,7 @@ version. An older file gets its default. Never rename one, or change what it mea
 
 from __future__ import annotations
 
+import heapq
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -103,6 +104,11 @@ class Settings:
     members: int = 0  # a hash of the indices or file names that the dataset lists
     threads: int = within(1, 1, 2**16)  # samples that each worker loads at once
 
+    @property
+    def concurrency(self) -> int:
+        """How many samples can be loading at once."""
+        return max(self.num_workers, 1) * self.threads
+
 
 @dataclass(frozen=True, eq=False)
 class Tables:
@@ -168,6 +174,21 @@ def total_until(times: np.ndarray, starts: np.ndarray, ends: np.ndarray, rates: 
     order = edges.argsort()
     edges, level = edges[order], np.concatenate([rates, -rates])[order].cumsum()
     return np.interp(times, edges, np.concatenate([[0], (level[:-1] * np.diff(edges)).cumsum()]))
+
+
+def lanes(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Give each span the lowest number that no span has while it lasts."""
+    found = np.zeros(len(starts), int)
+    free: list[int] = []
+    taken: list[tuple[float, int]] = []
+    for start, end, at in sorted(
+        zip(starts.tolist(), ends.tolist(), range(len(starts)), strict=True)
+    ):
+        while taken and taken[0][0] <= start:
+            heapq.heappush(free, heapq.heappop(taken)[1])
+        found[at] = lane = heapq.heappop(free) if free else len(taken)
+        heapq.heappush(taken, (end, lane))
+    return found
 
 
 def is_slow(seconds: np.ndarray) -> np.ndarray:

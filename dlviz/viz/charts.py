@@ -28,7 +28,8 @@ def gantt(
 ) -> Figure:
     """Draw a row for each worker and one for the training loop, with all runs on one time axis.
 
-    Red marks a slow sample while the training loop is waiting for it, and white is idle.
+    Red marks a slow sample while the training loop is waiting for it, and blank is idle. With
+    `threads`, the height of a worker's row shows how many are busy, and slow samples go below.
 
     Args:
         timelines: One `Timeline`, or a dict from label to timeline.

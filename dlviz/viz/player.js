@@ -175,7 +175,7 @@ class Chart {
       const rank = (bar) => (bar[4] < 1 ? slack : distance(bar));
       const [, kind, start, end, fill, text] = near.reduce((a, b) => (rank(b) <= rank(a) ? b : a));
       const name = this.kinds[kind][0], [first, ...rest] = text.split("\n");
-      if (fill < 1) return `${name}: too many to draw apart\n${Math.round(fill * 100)}% of this stretch`;
+      if (fill < 1) return text || `${name}: too many to draw apart\n${Math.round(fill * 100)}% of this stretch`;
       const link = row === run.loop && run.links.find(([, a, b]) => a <= time && time <= b);
       const lines = [first, `${name}: ${span(end - start)}`, link && `for ${link[3]}`, ...rest];
       return lines.filter(Boolean).join("\n");

@@ -1,7 +1,8 @@
 """Turns timelines into bars, once for the still chart and the player alike.
 
 A long run has more loads than a screen has pixels. Then the slowest keep their own bars, and the
-rest merge into slices whose height shows how busy the row was.
+rest merge into slices whose height shows how busy the row was. A worker with threads is always
+drawn in slices, and its slow samples go on a few rows under the training loop's.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ import numpy as np
 from .._common.text import name_key, shorten, span
 from ..timeline import hotspots
 from ..timeline.record import Timeline, headline, samples_at, tables_of
-from ..timeline.tables import Tables, is_slow, lengths, total_until
+from ..timeline.tables import Tables, is_slow, lanes, lengths, total_until
 
 MAX_BARS = 12_000  # in a whole chart, which keeps a saved notebook small
 MAX_TEXT = 600_000  # bytes of tooltips, likewise
+SLOW_ROWS = 8  # for the slow samples of threads; any more at one time overlap
+THREAD_SLICES = 400  # in a worker's row, each about two pixels wide
 
 # In the order of painting. The colours differ in lightness too, for colour-blind readers.
 KINDS = {
@@ -102,8 +105,12 @@ class Panel:
         samples, batches, startups = tables.samples, tables.batches, tables.startups
         slow = is_slow(lengths(samples))
         kinds = np.where(samples["early"] == 1, EARLY, np.where(slow, SLOW, SAMPLE))
-        self._add(kinds, samples[["start", "end"]], _rows(samples), limit // 2, self._sample_tips)
-        self._add_links(np.flatnonzero(slow), limit // 12)
+        if tables.settings.threads > 1:
+            sample_rows = self._add_threads(kinds, limit // 2)
+        else:
+            sample_rows = _rows(samples)
+            self._add(kinds, samples[["start", "end"]], sample_rows, limit // 2, self._sample_tips)
+        self._add_links(np.flatnonzero(slow), sample_rows[slow].tolist(), limit // 12)
         optional = []
         for name, kind, columns in [
             ("pinning", PIN, ["pin_start", "pin_end"]),
@@ -135,10 +142,31 @@ class Panel:
         self._add(STARTUP, startups[["start", "end"]], _rows(startups), limit // 16)
         self.bars.sort(key=lambda bar: bar.kind)
 
-    def _add_links(self, slow: np.ndarray, limit: int) -> None:
+    def _add_threads(self, kinds: np.ndarray, limit: int) -> np.ndarray:
+        """Show how many of each worker's threads are loading. Return each sample's row."""
+        samples, threads = self._tables.samples, self._tables.settings.threads
+        rows, apart = _rows(samples), np.flatnonzero(kinds != SAMPLE)
+        if len(samples):
+            slices = min(limit // 2, THREAD_SLICES * self.loop)
+            self._add_slices(SAMPLE, samples["start"], samples["end"], rows, slices, threads)
+        if len(apart):
+            spans = samples[["start", "end"]][apart]
+            lane = lanes(spans["start"], spans["end"]) % SLOW_ROWS
+            rows[apart] = len(self.rows) + lane
+            self.rows += ["slow samples", *[""] * lane.max()]
+            self._add(
+                kinds[apart],
+                spans,
+                rows[apart],
+                limit // 2,
+                lambda at: self._sample_tips(apart[at]),
+            )
+        return rows
+
+    def _add_links(self, slow: np.ndarray, rows: list[int], limit: int) -> None:
         """The loop waits for a slow sample while it is waiting for that sample's batch."""
         samples = self._tables.samples[slow]
-        batches, rows = self._tables.batches[samples["batch"]], _rows(samples).tolist()
+        batches = self._tables.batches[samples["batch"]]
         starts = np.maximum(samples["start"], batches["asked"])
         ends = np.minimum(samples["end"], batches["got"])
         overlaps = np.nan_to_num(ends - starts)
@@ -169,16 +197,20 @@ class Panel:
             start, end = float(starts[at]) + self.offset, float(ends[at]) + self.offset
             self.bars.append(Bar(int(rows[at]), int(kinds[at]), start, end, 1.0, tip))
 
-    def _add_slices(self, kind: int, starts: Any, ends: Any, rows: Any, limit: int) -> None:
+    def _add_slices(
+        self, kind: int, starts: Any, ends: Any, rows: Any, limit: int, threads: int = 1
+    ) -> None:
         """Merge spans into slices of equal length, whose height shows how busy the row was."""
         used = np.unique(rows).tolist()
         edges = np.linspace(*self._window, max(limit // len(used), 8) + 1)
         times = (edges + self.offset).tolist()
         for row in used:
             seconds = np.diff(total_until(edges, starts[rows == row], ends[rows == row]))
-            busy = np.minimum(seconds / np.diff(edges), 0.99).round(2)  # 1 would mean a single bar
+            running = seconds / np.diff(edges)
+            busy = np.minimum(running / threads, 0.99).round(2)  # 1 would mean a single bar
             for at in np.flatnonzero(busy):
-                self.bars.append(Bar(row, kind, times[at], times[at + 1], float(busy[at])))
+                tip = f"{running[at]:.0f} of {threads} threads busy" if threads > 1 else ""
+                self.bars.append(Bar(row, kind, times[at], times[at + 1], float(busy[at]), tip))
 
     def _sample_tips(self, rows: np.ndarray) -> list[str]:
         tips = []
