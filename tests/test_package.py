@@ -36,7 +36,7 @@ SIGNATURES = {
     "plot_shards": "samplers",
     "profile": "loader, *, step=None, step_seconds=0, max_batches=None, epochs=1",
     "simulate": "timeline_or_seconds_per_sample, *, loader=None, in_order=None, num_workers=None, "
-    "batch_size=None, prefetch_factor=None, step_seconds=None, stage_scale=None",
+    "batch_size=None, prefetch_factor=None, step_seconds=None, stage_scale=None, threads=None",
     "sample_seed": "",
     "stage": "name, /, **notes",
     "trace": "loader",

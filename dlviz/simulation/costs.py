@@ -41,6 +41,7 @@ class Costs:
     steps: tuple[Work, ...] = (Work(0.0),)
     step_samples: float = 0.0  # that those steps were for; 0 if the batch size does not matter
     # For the epoch
+    parallel: int = 1  # threads of one worker that can compute at once, despite the GIL
     startup: float = 0.0
     shutdown: float = 0.0
     launch: float = 0.0  # what one more worker adds to the start-up

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
     cores = CoreUsage(tables, tables.settings.cores)
     total = max(samples["count"].sum(), 1)
     cpu, wait = cores.split(samples["start"], samples["end"], samples["cpu"])
-    if tables.settings.run_queue and not hardly_computes(tables):
+    is_threaded = tables.settings.threads > 1
+    if is_threaded or (tables.settings.run_queue and not hardly_computes(tables)):
         wait = np.maximum(lengths(samples) - cpu - queued_seconds(tables)[rows], 0)
     collation = cores.split(batches["collated"], batches["ready"], batches["collate_cpu"])
     receiving = _receive_seconds(batches) if workers else MESSAGE_SECONDS
@@ -69,11 +71,19 @@ def _of_epoch(tables: Tables, max_calls: int | None) -> Costs | None:
         message=message,
         steps=_steps(np.sort(batches, order="got"), cores),
         step_samples=total / len(batches),
+        parallel=_parallel(samples) if is_threaded else 1,
         startup=startup,
         shutdown=shutdown if workers else 0.0,
         launch=launch,
         measured=float(batches["done"].max() - tables.epochs["start"][0] - away + shutdown),
     )
+
+
+def _parallel(samples: np.ndarray) -> int:
+    """Return the cores that the busiest worker used: over one if its loads release the GIL."""
+    seconds = max(samples["end"].max() - samples["start"].min(), 1e-9)
+    cores = np.bincount(np.maximum(samples["worker"], 0), samples["cpu"]).max() / seconds
+    return max(math.ceil(cores - 0.05), 1)
 
 
 def _receive_seconds(batches: np.ndarray) -> float:

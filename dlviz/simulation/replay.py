@@ -66,7 +66,7 @@ class Replay:
             if workers:
                 receiving = self.receiving(number)
                 yield Work(receiving)
-            else:
+            elif self.settings.threads == 1:
                 yield from self.load(MAIN, number, self.batches[number])
             got, step = clock.now, costs.steps[turn % len(costs.steps)]
             yield Work(step.cpu * scale, step.wait * scale, step.threads)

@@ -19,9 +19,16 @@ from .cores import available_cores, with_fine_clock
 from .costs import MAX_SAMPLES, MAX_SECONDS, Costs, from_seconds
 from .measured import from_tables
 from .replay import Replay, TorchReplay
+from .threaded import ThreadedReplay
 from .unordered import UnorderedReplay
 
-RANGES = {"num_workers": (0, MAX_WORKERS), "batch_size": (1, 10**9), "prefetch_factor": (1, 10**6)}
+MAX_THREADS = 2**16  # of all workers together
+RANGES = {
+    "num_workers": (0, MAX_WORKERS),
+    "batch_size": (1, 10**9),
+    "prefetch_factor": (1, 10**6),
+    "threads": (1, MAX_THREADS),
+}
 
 
 def simulate(
@@ -34,6 +41,7 @@ def simulate(
     prefetch_factor: int | None = None,
     step_seconds: float | None = None,
     stage_scale: Mapping[str, float] | None = None,
+    threads: int | None = None,
 ) -> Timeline:
     """Replay measured or made-up sample costs under other settings.
 
@@ -49,6 +57,7 @@ def simulate(
         prefetch_factor: Batches that each worker may load ahead.
         step_seconds: How long each training step takes.
         stage_scale: A factor for the cost of a `stage`: `{"decode": 0.5}` halves that one.
+        threads: Samples that each worker loads at once. More than 1 implies `loader="dlviz"`.
 
     Returns:
         A `Timeline` that is marked as simulated.
@@ -63,13 +72,21 @@ def simulate(
     """
     one_of("loader", loader, "torch", "dlviz", None)
     one_of("in_order", in_order, True, False, None)
-    given = dict(zip(RANGES, (num_workers, batch_size, prefetch_factor), strict=True))
+    given = dict(zip(RANGES, (num_workers, batch_size, prefetch_factor, threads), strict=True))
     changes: dict[str, Any] = {
         name: whole_number(name, n, *RANGES[name]) for name, n in given.items() if n is not None
     }
     if in_order is not None:
         changes["in_order"] = bool(in_order)
+    if has_threads := changes.get("threads", 1) > 1:
+        if loader == "torch":
+            raise ValueError(f'DataLoader has no threads. Pass loader="dlviz" with {threads=}.')
+        loader = "dlviz"
     epochs, settings = starting_point(timeline_or_seconds_per_sample, loader)
+    if has_threads and settings.stream:
+        raise ValueError(
+            f"{threads=} needs a dataset with indices, but this timeline is of a stream."
+        )
     epochs, settings = change(epochs, settings, loader=loader or settings.loader, **changes)
     return timeline_of(with_work(epochs, step_seconds, stage_scale or {}), settings)
 
@@ -95,6 +112,8 @@ def change(epochs: list[Costs], settings: Settings, **changes: Any) -> tuple[lis
     loader = changes.get("loader", settings.loader)
     if loader == "dlviz" and settings.loader == "torch" and settings.prefetch_factor == 2:
         changes.setdefault("prefetch_factor", None)  # torch's default becomes ours
+    if loader == "torch":
+        changes["threads"] = 1
     if loader != settings.loader and settings.num_workers and not settings.stream:
         epochs = [each.for_loader(loader) for each in epochs]
     if (workers := changes.get("num_workers", settings.num_workers)) != settings.num_workers:
@@ -151,17 +170,23 @@ def with_work(epochs: list[Costs], step_seconds: Any, scales: Mapping[str, Any])
 
 def run(epochs: list[Costs], settings: Settings, recorder: Recorder | None = None) -> float:
     """Return the seconds that the epochs take."""
+    if settings.concurrency > MAX_THREADS:
+        raise ValueError(
+            f"A simulation takes at most {MAX_THREADS:,} threads in all, but num_workers times "
+            f"threads is {settings.concurrency:,}. Lower one of them."
+        )
     clock, stats = Clock(settings.cores), LoadStats()
     for costs in epochs:
         log = EpochLog(recorder, clock.now) if recorder else None
-        if not settings.num_workers:
+        if not settings.num_workers and settings.threads == 1:
             Replay(costs, settings, clock, log).run()
         elif settings.loader == "torch" or settings.stream:
-            enough = math.ceil(len(costs.keys) / settings.num_workers)  # to assign every batch
+            enough = math.ceil(len(costs.keys) / settings.concurrency)  # to assign every batch
             depth = min(settings.prefetch_factor or 2, enough)
             TorchReplay(costs, replace(settings, prefetch_factor=depth), clock, log).run()
         else:
-            replay = UnorderedReplay(costs, settings, clock, log)
+            kind = ThreadedReplay if settings.threads > 1 else UnorderedReplay
+            replay = kind(costs, settings, clock, log)
             replay.stats = stats
             replay.run()
     return clock.now

@@ -23,12 +23,13 @@ class UnorderedReplay(Replay):
         settings, costs = self.settings, self.costs
         self.stats.slow.update(costs.known_slow)
         self._scheduler = Scheduler(
-            settings.num_workers,
+            max(settings.num_workers, 1),
             settings.prefetch_factor,
             settings.prefetch_bytes or math.inf,
             self.stats,
             in_order=settings.in_order,
-            split=bool(costs.count.max() == 1 and settings.num_workers > 1),
+            split=bool(costs.count.max() == 1 and settings.concurrency > 1),
+            threads=settings.threads,
         )
         rows = min(self._scheduler.max_tasks, len(costs.keys) + 1)
         self._table = TaskTable(np.zeros(TaskTable.cells_for(rows)))
@@ -50,22 +51,34 @@ class UnorderedReplay(Replay):
             scheduler.end()
         tasks = scheduler.release()
         self._tasks.update(zip(self._table.add(tasks, scheduler.limits), tasks, strict=True))
+        self.wake_workers()
+
+    def wake_workers(self) -> None:
         self.clock.wake(self._idle, len(self._table.startable()) if self._idle else 0)
 
     def work(self, worker: int) -> Process:
         while True:
             while (row := self._table.claim(worker)) is None:
                 yield self._idle
-            task = self._tasks[row]
-            batch, in_parts = self.batches[task.batch], self._in_parts.setdefault(task.batch, set())
-            positions = task.positions or [n for n in range(len(batch)) if n not in in_parts]
-            in_parts.update(task.positions)
-            calls = [batch[position] for position in positions]
+            task, positions = self._tasks[row], self.positions(row)
+            calls = [self.batches[task.batch][position] for position in positions]
             yield from self.load(worker, task.batch, calls, not task.positions, task.early)
-            nbytes = round(self.costs.nbytes * (len(task.positions) or self.size(task.batch)))
-            self._results[row] = nbytes, positions, [self._cpu[c] + self._wait[c] for c in calls]
-            self._table.finish(row, nbytes)
-            self.clock.wake(self.loop)
+            self.finish(row, positions)
+
+    def positions(self, row: int) -> Sequence[int]:
+        """Return the samples that a task has to load, as it starts."""
+        task = self._tasks[row]
+        batch, in_parts = self.batches[task.batch], self._in_parts.setdefault(task.batch, set())
+        in_parts.update(task.positions)
+        return task.positions or [n for n in range(len(batch)) if n not in in_parts]
+
+    def finish(self, row: int, positions: Sequence[int]) -> None:
+        task = self._tasks[row]
+        calls = [self.batches[task.batch][position] for position in positions]
+        nbytes = round(self.costs.nbytes * (len(task.positions) or self.size(task.batch)))
+        self._results[row] = nbytes, positions, [self._cpu[c] + self._wait[c] for c in calls]
+        self._table.finish(row, nbytes)
+        self.clock.wake(self.loop)
 
     def take(self) -> int | None:
         if self._step_began is not None:
