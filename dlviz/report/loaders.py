@@ -26,6 +26,7 @@ class Finding:
     gain: float  # how many times faster the loop over this loader would be
     seconds_saved: float  # by the fix, in the part of the run that was recorded
     wrong_data: bool = False  # rather than slow data
+    doubt: str = ""  # the range of the gain, as a sentence
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ def examine(
     checked, slow = audit(ranks), diagnose(ranks).findings
     if any(each.cause == "duplicate_samples" for each in checked.findings):
         slow = [each for each in slow if each.cause != "too_few_workers"]  # more would copy more
+    if any(each.cause == "memory_growth" for each in checked.findings):
+        # Persistent workers would keep what they have grown by.
+        slow = [each for each in slow if not each.changes.get("persistent_workers")]
     return checked.findings, slow, checked.reasons()
 
 
@@ -88,8 +92,11 @@ def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
     for each in [*wrong, *slow]:
         gain = float(each.gain)
         saved = seconds * (1 - 1 / max(gain, 1))
-        fix = f"{each.fix} {each.doubt}".rstrip()
-        findings.append(Finding(each.cause, label, each.evidence, fix, gain, saved, each in wrong))
+        findings.append(
+            Finding(
+                each.cause, label, each.evidence, each.fix, gain, saved, each in wrong, each.doubt
+            )
+        )
     return Loader(label, ranks, findings, [*_gaps(ranks), *unchecked])
 
 

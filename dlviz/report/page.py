@@ -23,6 +23,7 @@ GUIDE = (
     "slow sample that the loop is waiting for, and a gap is idle time. Hover over a bar, or tap "
     "it, for details."
 )
+THREADS = "The height of a worker's row shows how many of its threads are busy."
 PRIVACY = (
     "This report holds timings, sample indices, file names and notes. It holds no sample values. "
     "Read it before you share it."
@@ -83,6 +84,7 @@ def _loader(loader: Loader, number: int) -> str:
         parts.append(_tag("p", f"Only the first {MAX_CHARTS} loaders have a chart.", "note"))
     elif with_batches(loader.ranks):
         parts += [_tag("p", GUIDE, "note")] * (number == 0) + _chart(loader)
+        parts += [_tag("p", THREADS, "note")] * ("threads" in summary.settings(loader))
         if any(finding.cause == "memory_growth" for finding in loader.findings):
             parts += _memory(loader)
     arguments = (_tag("code", f"{name}={it}") for name, it in summary.settings(loader).items())

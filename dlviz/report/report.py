@@ -13,7 +13,7 @@ from . import summary
 from .loaders import Finding, Loader, findings_of, loaders_of
 
 VERSION = 1  # of report.json
-FINDING_KEYS = "cause", "loader", "evidence", "fix", "gain", "seconds_saved", "wrong_data"
+FINDING_KEYS = "cause", "loader", "evidence", "fix", "gain", "seconds_saved", "wrong_data", "doubt"
 
 
 class Report:

@@ -38,9 +38,10 @@ def title(finding: Finding) -> str:
 
 def gain(finding: Finding) -> str:
     if finding.gain < 1.05:
-        return ""
+        return finding.doubt
     saved = span(finding.seconds_saved)
-    return f"Predicted gain: {finding.gain:.1f} times faster, which saves {saved} of this run."
+    text = f"Predicted gain: {finding.gain:.1f} times faster, which saves {saved} of this run."
+    return f"{text} {finding.doubt}".rstrip()
 
 
 def is_problem(finding: Finding) -> bool:
@@ -66,7 +67,11 @@ def settings(loader: Loader) -> dict[str, str]:
     every = [each._tables.settings for each in loader.ranks.values()]
     names = "batch_size num_workers prefetch_factor prefetch_bytes persistent_workers in_order"
     found = {}
-    for name in [*names.split(), "pin_memory"]:
+    for name in [
+        *names.split(),
+        "pin_memory",
+        *["threads"] * any(each.threads > 1 for each in every),
+    ]:
         values = dict.fromkeys(getattr(each, name) for each in every)
         if any(value is not None for value in values):
             found[name] = " or ".join(map(str, values))

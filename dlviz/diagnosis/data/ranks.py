@@ -61,9 +61,7 @@ class Ranks:
 
     def need_all_ranks(self) -> None:
         if self.world_size == 1:
-            raise NotChecked(
-                "There is only one rank. For several, pass a dict from rank to timeline."
-            )
+            raise NotChecked("This run has only one rank.")
         if len(self.tables) < self.world_size:
             raise NotChecked(f"It needs all {self.world_size} ranks, and has {len(self.tables)}.")
 
