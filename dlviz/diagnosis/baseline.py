@@ -53,7 +53,7 @@ class Baseline:
         self.receiving = self._total(lambda costs: costs.receive)
         starting = sum(e.startup + e.shutdown for e in epochs) if self.settings.num_workers else 0
         self.running = max(self.before - starting, 1e-9)
-        self.busy = self.loading / self.workers / self.running
+        self.busy = self.loading / self.settings.concurrency / self.running
 
     def _total(self, per_sample: Any) -> float:
         return float(sum(per_sample(costs) * costs.count.sum() for costs in self.epochs))

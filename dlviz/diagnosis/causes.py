@@ -22,6 +22,9 @@ from .finding import MIN_GAIN, Finding
 
 TIE_RATIO = 1.08  # a simpler fix is preferred if the best beats it by less
 MAX_WORKERS = 32  # to advise, unless there are more cores
+FEW_WORKERS = 8  # or one a core: up to here, workers are preferred to threads that gain as much
+THREADS = 2, 4, 8, 16, 32, 64  # to advise, for each worker
+GIL_LOAD = 0.5  # of a core: threads that compute for more than this hold each other up
 TINY_SECONDS = 5e-5  # a load this short is all Python overhead
 SMALL_BYTES, SMALL_SECONDS = 2**18, 0.003  # any batch below both costs about the same to move
 SAME_AGAIN = "The same ones are slow in every epoch."
@@ -107,7 +110,7 @@ def _best_order(base: Baseline) -> tuple[float, tuple[str, dict[str, Any]]]:
         fix = USE_UNORDERED if is_stock else "Leave in_order at False"
         fix += "." if is_stock and depth == 16 else ", and leave out prefetch_factor."
         options.append((fix, {"loader": "dlviz", "in_order": False, "prefetch_factor": None}))
-    if settings.num_workers < 2 or not options:
+    if settings.concurrency < 2 or not options:
         return 1.0, ("", {})
     return _simplest([(base.gain(**each[1]), each) for each in options])
 
@@ -193,6 +196,60 @@ def _cores(count: float) -> str:
 
 
 def too_few_workers(base: Baseline) -> Finding | None:
+    """Advise more workers, or threads where that would take many or gain less."""
+    workers, threads = _more_workers(base), _more_threads(base)
+    if not workers or not threads:
+        return workers or threads
+    is_few = workers.changes["num_workers"] <= max(FEW_WORKERS, base.cores)
+    simpler, other = (
+        (workers, threads) if is_few and base.settings.threads == 1 else (threads, workers)
+    )
+    return simpler if simpler.gain * TIE_RATIO >= other.gain else other
+
+
+def _more_threads(base: Baseline) -> Finding | None:
+    settings, computing = base.settings, base.computing / max(base.loading, 1e-12)
+    # Where waiting for a core was not measured, it looks like waiting for storage.
+    if settings.stream or not base.loading or computing >= (0.5 if settings.run_queue else 0.1):
+        return None
+    stepping = sum(step.cpu + step.wait for each in base.epochs for step in each.steps)
+    shortest = max(stepping + base.receiving, base.computing / base.cores, 1e-9)
+    for_gil = min(math.ceil(base.computing / shortest / GIL_LOAD), math.ceil(base.cores))
+    workers = max(settings.num_workers, for_gil)
+    needed = base.loading / shortest / max(workers, 1)
+    changes: dict[str, Any] = {"num_workers": workers} if workers > settings.num_workers else {}
+    if settings.loader == "torch":
+        changes |= {"loader": "dlviz", "in_order": False}
+    if settings.prefetch_factor:
+        changes["prefetch_factor"] = None
+    counts = [n for n in THREADS if settings.threads < n < 4 * needed]
+    if not counts:
+        return None
+    gain, count = _simplest([(base.gain(**changes, threads=n), n) for n in counts])
+    changes["threads"], total = count, count * max(workers, 1)
+    slower = [
+        replace(e, wait=e.wait * math.sqrt(total / settings.concurrency)) for e in base.epochs
+    ]
+    low = min(gain, base.gain(slower, **changes))
+    latency, rate = base.loading / base.samples, base.samples / max(shortest, base.loading / total)
+    evidence = (
+        f"{1 - computing:.0%} of a load is waiting, as for a disk or a network, which needs no "
+        f"core. The loader runs {plural(settings.concurrency, 'load')} at once. Requests in flight "
+        f"are throughput times latency: {rate:,.0f} samples a second at {span(latency)} each need "
+        f"{rate * latency:,.0f}.{_hotspot(base.tables)}"
+    )
+    fix = f"num_workers={workers}, threads={count}"
+    if settings.loader == "torch":
+        fix = f"Replace DataLoader(...) with dlviz.UnorderedLoader(..., {fix})"
+    else:
+        fix = f"Pass {fix}"
+    is_default = settings.loader == "torch" and settings.prefetch_factor == 2
+    fix += ", and leave out prefetch_factor" * bool(settings.prefetch_factor and not is_default)
+    fix += ". The dataset must be thread-safe." if settings.threads == 1 else "."
+    return Finding("too_few_workers", evidence, fix, gain, changes, (low, gain))
+
+
+def _more_workers(base: Baseline) -> Finding | None:
     settings, computing = base.settings, base.computing / max(base.loading, 1e-12)
     now = settings.num_workers
     # A load that computes in part may be waiting for a core, where that was not measured.
@@ -219,6 +276,9 @@ def too_few_workers(base: Baseline) -> Finding | None:
     elif computing < 0.5:
         why = f"{1 - computing:.0%} of a load is waiting, as for a disk, which needs no core"
     fix, changes = f"{STOCK} num_workers={count}.", {"num_workers": count}
+    if settings.threads > 1:
+        who = f"The loader's threads are {base.timeline.utilization:.0%} busy"
+        why, fix = "those of one worker share a GIL", f"Pass num_workers={count}."
     if settings.stream:
         changes = {}
         fix = (
