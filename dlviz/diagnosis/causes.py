@@ -278,7 +278,9 @@ def _more_workers(base: Baseline) -> Finding | None:
     fix, changes = f"{STOCK} num_workers={count}.", {"num_workers": count}
     if settings.threads > 1:
         who = f"The loader's threads are {base.timeline.utilization:.0%} busy"
-        why, fix = "those of one worker share a GIL", f"Pass num_workers={count}."
+        fix = f"Pass num_workers={count}."
+        if base.computing / base.running > GIL_LOAD * base.workers:
+            why = "those of one worker wait for each other to release the GIL"
     if settings.stream:
         changes = {}
         fix = (
