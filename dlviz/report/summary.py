@@ -105,9 +105,12 @@ def text(loaders: list[Loader]) -> str:
         lines.append(f"   {'Fix: ' * is_problem(each)}{each.fix} {gain(each)}".rstrip())
     if rest := findings[MAX_FINDINGS:]:
         lines.append(f"The full report has {plural(len(rest), 'more finding')}.")
-    for loader in loaders[:MAX_FINDINGS]:
+    shown = loaders[:MAX_FINDINGS]
+    common = [it for it in shown[0].unchecked if all(it in each.unchecked for each in shown)]
+    for loader in shown:
         arguments = ", ".join(f"{name}={value}" for name, value in settings(loader).items())
         lines += [f"{loader.label}: {counts(loader)}", f"   {kind(loader)}({arguments})"]
-        lines += [f"   {reason}" for reason in loader.unchecked]
+        lines += [f"   {reason}" for reason in loader.unchecked if reason not in common]
+    lines += common
     lines += [f"Machine: {line}" for line in machines(loaders)[:MAX_FINDINGS]]
     return printable("\n".join(lines))

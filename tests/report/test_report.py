@@ -41,7 +41,7 @@ def test_wrong_data_comes_first(monkeypatch):
     monkeypatch.setattr(loaders, "examine", lambda ranks: ([wrong], [slow], ["Not checked."]))
     report = Report({"a": SLOW, "b": FINE})
     assert [each.wrong_data for each in report.findings] == [True, True, False, False]
-    assert "Not checked." in repr(report) and "Same order" in report._repr_html_()
+    assert "Not checked." in repr(report) and "has the same order" in report._repr_html_()
 
 
 def test_ranks_share_a_chart_and_a_clock_and_no_timeline_is_lost():
