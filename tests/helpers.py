@@ -13,6 +13,8 @@ import numpy as np
 import psutil
 import torch
 
+from dlviz import sample_seed
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 PATIENCE = 120  # seconds for something that must happen; no test passes by its running out
@@ -103,3 +105,8 @@ def python(*args, cwd=None, check=True, **env):
 def torchrun(ranks, script, *args, cwd=None):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     return python(*launcher, f"--nproc-per-node={ranks}", script, *args, cwd=cwd)
+
+
+def own_draws(index):
+    """As `draws`, but from the sample's own seed, which also holds under threads."""
+    return torch.tensor([index, sample_seed()])

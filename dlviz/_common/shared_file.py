@@ -21,6 +21,10 @@ else:
 
 from .machine import GiB
 
+# File locks belong to a process. If two of its threads each held or awaited one, the system could
+# see a deadlock where there is none. So there is one lock for all files, in each process.
+_thread_locks = defaultdict[int, Any](threading.RLock)
+
 
 class SharedFile:
     """A file with no name, which workers inherit under every start method.
@@ -30,7 +34,6 @@ class SharedFile:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        self._thread_locks = defaultdict[int, Any](threading.RLock)  # by process, so a fork is safe
 
     @classmethod
     def create(cls, folder: str | None = None) -> SharedFile:
@@ -76,7 +79,7 @@ class SharedFile:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Exclude other processes and threads. The system releases this lock if its holder dies."""
-        with self._thread_locks[os.getpid()]:
+        with _thread_locks[os.getpid()]:
             try:
                 _lock(self.fileno(), True)
                 yield

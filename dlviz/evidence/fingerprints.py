@@ -37,8 +37,8 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, bool, int]]:
             yield path, value.numel() == 1 and not value.is_floating_point(), zlib.crc32(data)
     elif isinstance(value, np.ndarray):
         if value.size and not value.dtype.hasobject:
-            data = value.flat[_positions(value.size).numpy()]
-            yield path, value.size == 1 and value.dtype.kind != "f", zlib.crc32(data.tobytes())
+            some = value.flat[_positions(value.size).numpy()]
+            yield path, value.size == 1 and value.dtype.kind != "f", zlib.crc32(some.tobytes())
     elif isinstance(value, (str, bytes, int, float, np.generic)):
         short = (
             value[:: len(value) // MAX_ELEMENTS + 1] if isinstance(value, (str, bytes)) else value

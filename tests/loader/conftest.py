@@ -6,10 +6,20 @@ import re
 import pytest
 
 from dlviz import UnorderedLoader
+from tests.helpers import own_draws
 
 CORE = "test_drop_in", "test_endings", "test_faults", "test_resume"
-# These rest on draws from the global generators, on one sample at a time, or on a new process.
-ONE_THREAD = "draws", "overtaken", "IterableDataset", "Stream", "inspect.", "stuck", "subprocess"
+# These rest on stored draws, on one sample at a time, or on a new process.
+ONE_THREAD = (
+    "FIXTURES",
+    "filename",
+    "overtaken",
+    "IterableDataset",
+    "Stream",
+    "inspect.",
+    "stuck",
+    "subprocess",
+)
 
 
 def pytest_generate_tests(metafunc):
@@ -30,6 +40,7 @@ def default_threads(request, monkeypatch):
         original(self, *args, **{"threads": threads, "in_order": in_order} | options)
 
     monkeypatch.setattr(UnorderedLoader, "__init__", init)
+    monkeypatch.setattr(request.module, "draws", own_draws, raising=False)
 
 
 def pytest_collection_modifyitems(items):

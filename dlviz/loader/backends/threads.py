@@ -110,7 +110,7 @@ class SampleThreads:
 
 def _join(fetcher: Fetcher, task: Claimed, results: list[Result]) -> Result:
     """Return the result that one thread would have had, had it loaded all those samples."""
-    failures, timed = {}, []
+    failures, timed = {}, list[tuple[int, float]]()
     for each in results:
         task.samples.update(each.value)
         failures.update(each.failures)
