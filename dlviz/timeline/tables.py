@@ -101,7 +101,7 @@ class Settings:
     pool_size: int | None = within(None, 1, 2**63)
     replacement: bool = False
     dataset_length: int | None = within(None, 1, 2**63)
-    members: int = 0  # a hash of the indices or file names that the dataset lists
+    members: int = within(0, 0, 2**32)  # a hash of the indices or file names that the dataset lists
     threads: int = within(1, 1, 2**16)  # samples that each worker loads at once
 
     @property

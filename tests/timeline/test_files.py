@@ -203,7 +203,6 @@ def test_bad_files_are_named(content, message, tmp_path, monkeypatch):
 def test_every_setting_is_checked(tmp_path):
     good = asdict(Timeline.load(STORED)._tables.settings)
     bad = [(name, value) for name in good for value in (-1, math.nan, [])]
-    bad.remove(("members", -1))  # a hash, which may be negative
     bad += [("cores", 0), ("cores", math.inf), ("batch_size", 0), ("rank", "1"), ("loader", "x")]
     for name, value in bad:
         (tmp_path / "bad.json").write_bytes(edited(settings=good | {name: value}))
