@@ -15,6 +15,7 @@ import contextlib
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -52,6 +53,7 @@ class SharedArena:
         self.owners, self._starts, self._ends = table.reshape(3, rows)
         self.memory = self._data.map(mmap.PAGESIZE)
         self._touched = 0  # this process has reserved and touched the pages below here
+        self._growing = threading.Lock()  # for the map and that mark
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedArena, (self.rows, self.capacity, *self._files)
@@ -59,8 +61,9 @@ class SharedArena:
     def allocate(self, owner: int, size: int) -> Region:
         """Return a new region: a mapped one if there is room."""
         region = self._first_fit(owner, size, 0)
-        if self.is_mapped(region) and self._touch(region.start + size):
-            return region
+        with self._growing:
+            if self.is_mapped(region) and self._touch(region.start + size):
+                return region
         self.free(region)
         return self._first_fit(owner, size, self.capacity)
 
@@ -111,7 +114,8 @@ class SharedArena:
         return int(np.count_nonzero(self.owners)) > self.rows // 2
 
     def view(self, region: Region) -> np.ndarray:
-        memory = self._map_up_to(region.start + region.size)
+        with self._growing:
+            memory = self._map_up_to(region.start + region.size)
         return np.frombuffer(memory, np.uint8, region.size, region.start)
 
     def write(self, owner: int, data: bytes | memoryview) -> Region:
