@@ -35,15 +35,17 @@ class WorkerHandle:
         self._context, self._start = context or multiprocessing, time.perf_counter()
         self.pipe, self._child_pipe = self._context.Pipe()
         self._stack_file = SharedFile.create()
+        self._payload = WorkerPayload(None)
         self.process: Any = None
         self.is_ready = False
         self._first_seen: dict[int, tuple[float, float, float]] = {}  # by thread
 
     def start(self, setup: worker.WorkerSetup, *shared: Any) -> None:
-        payload, name = WorkerPayload(setup), f"dlviz-worker-{setup.id}"
-        args = payload, *shared, self._stack_file, self._child_pipe
+        # The payload's file stays open until the worker is ready: Windows would delete it.
+        self._payload, name = WorkerPayload(setup), f"dlviz-worker-{setup.id}"
+        args = self._payload, *shared, self._stack_file, self._child_pipe
         process = self._context.Process(target=worker.main, args=args, name=name, daemon=True)
-        with self._child_pipe, contextlib.closing(payload), _ctrl_c_blocked(self._context):
+        with self._child_pipe, _ctrl_c_blocked(self._context):
             process.start()
             self.process = process
 
@@ -63,6 +65,7 @@ class WorkerHandle:
         if isinstance(outcome, Failure):
             raise outcome.explain(f"worker {id}")
         self.is_ready = True
+        self._payload.close()
         return WorkerStarted(id, self._start, outcome)
 
     def overdue_thread(self, status: np.ndarray, now: float) -> int | None:
@@ -107,6 +110,7 @@ class WorkerHandle:
                 self.process.close()
         self.pipe.close()
         self._stack_file.close()
+        self._payload.close()
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         return (
             f"was killed by {name}{HINTS.get(name, '')}" if code < 0 else f"exited with code {code}"
