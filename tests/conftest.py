@@ -20,6 +20,8 @@ if "forkserver" in multiprocessing.get_all_start_methods():
 
 
 SLOW_FOLDERS = {"course", "frameworks", "notebooks"}
+SPAWN_FILES = {"test_drop_in.py", "test_promises.py", "test_tracing.py", "test_watch.py"}
+PURE_FILES = {"test_scheduler.py", "test_simulation.py", "test_diagnosis.py", "test_package.py"}
 SLOW_SOURCE = re.compile(r'\b(python|torchrun|bench|sweep)\(|subprocess\.|"(spawn|forkserver)"')
 
 
@@ -35,6 +37,12 @@ def is_slow(item):
     return any(map(SLOW_SOURCE.search, bodies))
 
 
+def is_portable(item):
+    """Say whether a test should also pass on macOS and Windows."""
+    is_spawned = re.search(r"\[.*\bspawn\b", item.name) and item.path.name in SPAWN_FILES
+    return is_spawned or item.path.parent.name == "samplers" or item.path.name in PURE_FILES
+
+
 def is_code(value):
     return inspect.isfunction(inspect.unwrap(value))
 
@@ -42,6 +50,8 @@ def is_code(value):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_portable(item):
+            item.add_marker(pytest.mark.portable)
         if is_slow(item):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -24,7 +24,7 @@ def printed(cells, name="stdout"):
     return "".join(each.text for each in outputs if each.get("name") == name)
 
 
-def run_twice(path, folder, **parameters):
+def run_twice(path, folder, start_method=None, **parameters):
     notebook = nbformat.read(path, 4)
     again = [cell.source if cell.cell_type == "code" else "" for cell in notebook.cells]
     exercises = tagged(notebook, "exercise")
@@ -35,6 +35,9 @@ def run_twice(path, folder, **parameters):
     for n in tagged(notebook, "parameters"):
         again[n] = ""
     notebook.cells += map(nbformat.v4.new_code_cell, again)
+    if start_method:
+        choose = f"import multiprocessing; multiprocessing.set_start_method({start_method!r})"
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(choose))
     nbformat.write(notebook, twice := folder / "twice.ipynb")
     done = papermill.execute_notebook(twice, None, parameters, cwd=folder, progress_bar=False)
     first, second = done.cells[: -len(again)], done.cells[-len(again) :]
@@ -49,7 +52,8 @@ def quiet(monkeypatch):
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson(path, tmp_path):
-    run_twice(path, tmp_path)
+    # nbval forks. A fork server needs all that spawn needs, and starts workers far sooner.
+    run_twice(path, tmp_path, "spawn" if path.name.startswith("02") else "forkserver")
     assert [each.name for each in tmp_path.iterdir()] == ["twice.ipynb"]
 
 
