@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import html
 import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..viz import figures
+from ..viz import embed, figures
 from ..viz.scene import KINDS
 
 
@@ -19,24 +18,28 @@ def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
     """Like `ipywidgets.interact`, but a viewer with no kernel still shows the first result."""
     import ipywidgets as widgets
 
-    from ..viz.player import with_still
+    from ..viz.sliders import Sliders
 
     text, picture = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "width": "922px"})
 
-    class Live(widgets.VBox):
+    class Live(Sliders):
         """The controls and their output, with a still picture for viewers with no kernel."""
+
+        text = ""
 
         def update(self, _: Any = None) -> None:
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 figure = function(**{name: each.value for name, each in inputs.items()})
             self.text = printed.getvalue().rstrip()
-            text.value = f'<pre style="line-height: 1.4">{html.escape(self.text)}</pre>'
-            picture.value = figures.png(figure) if figure else b""
+            text.value = embed.preformatted(self.text)
+            picture.value = figures.small_png(figure) if figure else b""
             picture.layout.display = None if figure else "none"
 
-        def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-            bundle = {**super()._repr_mimebundle_(**kwargs), "text/plain": self.text}
-            return with_still(bundle, picture.value, self.text) if picture.value else bundle
+        def still(self) -> tuple[str, bytes]:
+            return self.text, bytes(picture.value)
+
+        def __repr__(self) -> str:
+            return self.text
 
     inputs = {}
     for name, choices in controls.items():
@@ -46,8 +49,8 @@ def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
         else:
             inputs[name] = widgets.Dropdown(options=choices)
         inputs[name].description, inputs[name].style.description_width = name, "100px"
-    row = widgets.Box(list(inputs.values()), layout={"flex_flow": "row wrap"})
-    (box := Live([row, text, picture])).update()
+    box = Live(list(inputs.values()), [text, picture])
+    box.update()
     for each in inputs.values():
         each.observe(box.update, "value")
     return box

@@ -5,9 +5,11 @@ A page holds any number of `chart`s, and one `script` after them.
 
 from __future__ import annotations
 
+import base64
 import html
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,24 @@ def chart(panels: list[Panel]) -> str:
     lines.append("The chart needs JavaScript. Open the file in a browser, or trust the notebook.")
     data = html.escape(encode(panels), quote=False).replace("'", "&#39;")  # JSON is full of "
     return f"<div data-dlviz-scene='{data}'>{'<br>'.join(map(escape, lines))}</div>"
+
+
+def output(panels: list[Panel], png: bytes) -> str:
+    """Return a whole player for a notebook to store. Where no script runs, it shows `png`."""
+    packed = base64.b64encode(zlib.compress(encode(panels).encode())).decode()
+    still = image(png, "; ".join(f"{panel.title} {panel.headline}" for panel in panels))
+    return f'<div data-dlviz-packed="{packed}">{still}</div>{script()}'
+
+
+def image(png: bytes, description: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img src="{source}" alt="{escape(description)}" style="max-width: 100%">' * bool(png)
+
+
+def preformatted(text: str) -> str:
+    style = "line-height: 1.4; white-space: pre-wrap; overflow-wrap: anywhere"
+    lines = "\n".join(map(escape, text.splitlines()))
+    return f'<pre style="{style}">{lines}</pre>' * bool(text)
 
 
 def script() -> str:

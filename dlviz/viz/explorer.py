@@ -14,8 +14,9 @@ from ..simulation import simulation
 from ..simulation.costs import Costs
 from ..timeline.record import Timeline, headline
 from ..timeline.tables import Settings, is_slow
-from . import scene
-from .player import Player, with_still
+from . import embed, scene
+from .player import Player
+from .sliders import Sliders
 
 MAX_CALLS = 2400  # to replay, so that a control answers at once
 MAX_BATCHES = 600  # likewise
@@ -31,7 +32,7 @@ LOADERS = {
 }
 
 
-class Explorer(widgets.VBox):
+class Explorer(Sliders):
     """The widget that `explore` returns: `controls` by name, and their simulated `timeline`."""
 
     def __init__(self, source: Any) -> None:
@@ -42,12 +43,11 @@ class Explorer(widgets.VBox):
         self._slow = is_slow(self._costs.seconds)
         self.controls = _controls(self._costs, self._settings, self._slow)
         self._initial = self._values()
-        self._summary, self._player = widgets.Label(), Player([])
+        self._summary, self._player = widgets.HTML(), Player([])
         self._update()
         for control in self.controls.values():
             control.observe(self._update, "value")
-        box = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-        super().__init__([box, self._summary, self._player])
+        super().__init__(list(self.controls.values()), [self._summary, self._player])
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -68,7 +68,15 @@ class Explorer(widgets.VBox):
         epochs, settings = simulation.change(epochs, self._settings, **changes)
         shown = epochs[0].first(min(MAX_CALLS, MAX_BATCHES * now["batch_size"]))
         self.timeline = simulation.timeline_of([shown], settings)
-        self._summary.value = f"Simulated, {shown.count.sum():,} samples: {headline(self.timeline)}"
+        self._text = f"Simulated, {shown.count.sum():,} samples: {headline(self.timeline)}"
+        if now["slow_share"] and not round(now["slow_share"] * len(self._slow)):
+            self._text += (
+                f"\nNo sample is slow: {now['slow_share'] * 100:.3g}% of {len(self._slow):,} "
+                "samples rounds to 0. Raise the slow share."
+            )
+        elif "slow_seconds" in moved and not now["slow_share"]:
+            self._text += "\nThe slow cost changes nothing while the slow share is 0%."
+        self._summary.value = embed.preformatted(self._text)
         self._player.show(scene.build({now["loader"]: self.timeline}, "explore"))
 
     def _with_slow_samples(self, share: float, seconds: float) -> Costs:
@@ -82,8 +90,8 @@ class Explorer(widgets.VBox):
         computing[chosen] = computing[was].mean() if was.any() else computing.mean()
         return replace(costs, cpu=wanted * computing, wait=wanted * (1 - computing), known_slow={})
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        return with_still(super()._repr_mimebundle_(**kwargs), self._player.still(), repr(self))
+    def still(self) -> tuple[str, bytes]:
+        return self._text, self._player.still()
 
     def __repr__(self) -> str:
         return "<sliders over a simulated loader>"

@@ -14,6 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
+from PIL import Image
 
 from .._common.text import printable
 
@@ -85,4 +86,11 @@ def _fonts() -> list[tuple[str, set[int]]]:
 def png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=DPI, metadata={"Software": None})
+    return file.getvalue()
+
+
+def small_png(figure: Figure) -> bytes:
+    """Return a PNG of 256 colours, for outputs that store their picture twice."""
+    file, image = io.BytesIO(), Image.open(io.BytesIO(png(figure))).convert("RGB")
+    image.quantize(method=Image.Quantize.MAXCOVERAGE).save(file, "png")
     return file.getvalue()

@@ -208,7 +208,12 @@ function mount(el, json, autoplay) {
   const { root, legend, area, titles, canvas, play, scrub, clock, speed, zoom, tip } = build(el);
   let chart, now, frame = null;
   // JupyterLab takes the arrow keys unless the focused element itself opts out.
-  for (const control of [play, scrub, speed, zoom]) control.dataset.lmSuppressShortcuts = "true";
+  // It also moves the focus to the cell when a click selects that cell.
+  for (const control of [play, scrub, speed, zoom]) {
+    control.dataset.lmSuppressShortcuts = "true";
+    control.addEventListener("click", () => control.focus());
+    control.onkeydown = (event) => event.key.startsWith("Arrow") && event.stopPropagation();
+  }
 
   function paint() {
     const sizes = [root.clientWidth, ...Array.from(titles.children, (title) => title.offsetHeight)].join();
@@ -332,7 +337,7 @@ function mount(el, json, autoplay) {
   return { load, close };
 }
 
-// Turn each element that `embed.chart` wrote into a player, once.
+// Turn each element that `embed.chart` or `embed.output` wrote into a player, once.
 function mountEmbedded() {
   for (const el of document.querySelectorAll("[data-dlviz-scene]")) {
     const json = el.dataset.dlvizScene;
@@ -340,4 +345,11 @@ function mountEmbedded() {
     el.replaceChildren();
     mount(el, json, true);
   }
+  document.querySelectorAll("[data-dlviz-packed]").forEach(async (el) => {
+    const bytes = Uint8Array.from(atob(el.dataset.dlvizPacked), (letter) => letter.charCodeAt(0));
+    delete el.dataset.dlvizPacked;
+    const json = await new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).text();
+    el.replaceChildren();
+    mount(el, json, true);
+  });
 }

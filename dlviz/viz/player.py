@@ -26,8 +26,12 @@ export default {
 
 
 class Player(anywidget.AnyWidget):
-    """The widget that `animate` returns."""
+    """The widget that `animate` returns.
 
+    As a cell's output it is plain HTML, which still plays when the kernel is gone.
+    """
+
+    _ipython_display_ = None  # ipywidgets 7 has one, which IPython would prefer
     _esm = embed.PLAYER + WIDGET
     scene = traitlets.Unicode().tag(sync=True)  # as one string, which a notebook stores compactly
     autoplay = traitlets.Bool(False).tag(sync=True)
@@ -54,17 +58,16 @@ class Player(anywidget.AnyWidget):
             raise ValueError(f"To save an animation, {str(path)!r} must end in .gif or .html.")
 
     def still(self) -> bytes:
-        return figures.png(charts.draw(self._panels, charts.new_axes(self._panels)))
+        return figures.small_png(charts.draw(self._panels, charts.new_axes(self._panels)))
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        return with_still(super()._repr_mimebundle_(**kwargs), self.still(), repr(self))
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        png = self.still()
+        return {
+            "text/html": embed.output(self._panels, png),
+            "image/png": base64.b64encode(png).decode(),
+            "text/plain": repr(self),
+        }, {}
 
     def __repr__(self) -> str:
         titles = ", ".join(panel.title or "one run" for panel in self._panels)
         return f"<animated Gantt chart: {titles}>"
-
-
-def with_still(bundle: Any, png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Add a picture to a widget's output, for viewers that have no kernel."""
-    data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
-    return {**data, "image/png": base64.b64encode(png).decode(), "text/plain": text}, metadata

@@ -20,6 +20,7 @@ from ..timeline.tables import Tables, is_slow, lanes, lengths, total_until
 
 MAX_BARS = 12_000  # in a whole chart, which keeps a saved notebook small
 MAX_TEXT = 600_000  # bytes of tooltips, likewise
+MAX_LINE = 1000  # characters in a line of a tooltip, enough for a long path
 SLOW_ROWS = 8  # for the slow samples of threads; any more at one time overlap
 THREAD_SLICES = 400  # in a worker's row, each about two pixels wide
 
@@ -219,7 +220,7 @@ class Panel:
             lines = [name_key(sample.index), *[f"mostly in {spot}".replace("`", "")] * bool(spot)]
             lines += [f"{name}: {span(seconds)}" for name, seconds in sample.stages.items()]
             lines += [f"{name} = {value}" for name, value in sample.notes.items()]
-            tips.append("\n".join(shorten(line, 120) for line in lines[:16]))
+            tips.append("\n".join(shorten(line, MAX_LINE) for line in lines[:16]))
         return tips
 
     def _batch_tips(self, rows: np.ndarray) -> list[str]:

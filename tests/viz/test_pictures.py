@@ -94,8 +94,18 @@ def test_a_million_samples_stay_small_and_keep_their_slow_ones():
 @pytest.mark.parametrize("widget", [animate, explore])
 def test_a_widget_carries_a_picture_for_viewers_with_no_kernel(widget):
     data, _ = widget(STALL)._repr_mimebundle_()
-    assert "application/vnd.jupyter.widget-view+json" in data and "0x" not in data["text/plain"]
+    assert data["image/png"] in data["text/html"] and "0x" not in data["text/plain"]
     assert Image.open(io.BytesIO(base64.b64decode(data["image/png"]))).width > 800
+
+
+def test_a_control_that_changes_nothing_says_why():
+    explorer = explore([0.01] * 120)
+    explorer.controls["slow_seconds"].value = 1.0
+    assert "while the slow share is 0%" in explorer._summary.value
+    explorer.controls["slow_share"].value = 0.003
+    assert "0.3% of 120 samples rounds to 0" in explorer._summary.value
+    explorer.controls["slow_share"].value = 0.01
+    assert "slow share" not in explorer._summary.value
 
 
 def test_an_animation_saves_as_a_gif(tmp_path, capsys):
