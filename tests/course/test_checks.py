@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from dlviz import DistributedSubsetSampler, UnorderedLoader, profile
@@ -37,17 +38,80 @@ def evaluation(**options):
         (check.repeatable, [DataLoader([1], num_workers=2)], "seeds each worker"),
         (check.repeatable, [UnorderedLoader([1], num_workers=2)], "depend on timing"),
         (check.guesses, [{"A": "slow_samples", "B": "training_step"}], "A is not slow_samples"),
-        (check.guesses, [{"A": "too few workers"}], "not in the table"),
+        (check.guesses, [{"A": "too_few_wokers"}], "Did you mean too_few_workers?"),
+        (check.guesses, [{"A": 3}], "not in the table"),
+        (check.guesses, [{"Z": "slow_rank"}], "no loader 'Z'"),
+        (check.guesses, [["slow_rank"]], "Give a dict"),
+        (check.guesses, [causes("ABCDE")], "Still to answer: F, G."),
         (check.guesses, [{"A": "too_few_workers"}], "1 of 7"),
         (check.guesses, [{**causes("ABCDEFG"), "H": ..., "I": ...}], "7 of 9"),
         (check.staged, [profile(DataLoader([1]))], "Wrap each"),
-        (check.best_gain, [1.2], "83% of its time"),
+        (check.best_gain, [1.2], "83% of its time. A perfect loader does better"),
+        (check.best_gain, [5], "the step's 80% stays"),
+        (check.best_gain, [float("nan")], "a number from 1 up"),
+        (check.workers, [0], "With no workers"),
+        (check.workers, [5.5], "must be a whole number"),
+        (check.workers, [10**9], "far more"),
+        (check.threads, [100], "share it among the workers"),
+        (check.threads, [float("inf")], "a whole number"),
+        (check.exact_evaluation, [lambda rank: None, range(9)], "Return a sampler"),
+        (check.exact_evaluation, [lambda rank: range(rank, 9, 4), range(20, 29)], "positions"),
+        (check.exact_evaluation, [lambda rank: range(rank, 9, 2), range(9)], "overlap"),
+        (check.exact_evaluation, [lambda rank: [rank], range(9)], "Split all of them"),
+        (check.balanced, [[-1, -1, -1, -3], LABELS], "cannot be negative"),
+        (check.balanced, [[3, -1, 1, 3], LABELS], "cannot be negative"),
+        (check.balanced, [[1, 0, 0, 1], LABELS], "Sample 1 has a weight of 0"),
+        (check.balanced, [[1, 1, 1, 9], LABELS], "the same total"),
+        (check.balanced, [[1, 1, 1], LABELS], "shape (3,)"),
+        (check.balanced, [{0: 1, 1: 3}, LABELS], "not each class"),
+        (check.centred, [lambda batch: None], "Return the new batch"),
+        (check.centred, [lambda batch: batch - 3], "[10.0, 20.0, 60.0] should become"),
+        (check.repeatable, [DataLoader([1], num_workers=1)], "has 1 worker."),
+        (check.staged, [DataLoader([1])], "what profile(loader) returns"),
+        (check.worker_seed, [7], "the function itself"),
     ],
 )
 def test_a_wrong_answer_is_explained(judge, answer, words, capsys):
     judge(*answer)
     verdict = capsys.readouterr().out.partition("✗ ")[2]
     assert words in verdict
+
+
+@pytest.mark.parametrize(
+    ("judge", "answer"),
+    [
+        *((check.workers, [six]) for six in (120 / 20, 0.1 * 3 / 0.05, torch.tensor(6), " 6")),
+        (check.threads, [2000 * 0.05 / 4]),
+        (check.threads, [np.array(25)]),
+        (check.best_gain, [torch.tensor(1 / 0.8)]),
+        (check.exact_evaluation, evaluation(pad=False)),
+        (check.exact_evaluation, [lambda rank: np.arange(9)[rank::4], np.arange(9)]),
+        (check.exact_evaluation, [lambda rank: torch.arange(9)[rank::4], torch.arange(9)]),
+        (check.exact_evaluation, [lambda rank: iter(range(rank, 9, 4)), range(9)]),
+        (check.exact_evaluation, [lambda rank: [list(range(rank, 9, 4))], range(9)]),
+        (check.balanced, [iter([1, 1, 1, 3]), LABELS]),
+        (check.balanced, [torch.tensor([1.0, 1, 1, 3], requires_grad=True), torch.tensor(LABELS)]),
+        (check.centred, [lambda batch: [row - row.mean() for row in batch]]),
+        (check.centred, [lambda batch: batch.double() - batch.mean(1, keepdim=True)]),
+        (check.centred, [lambda batch: (batch.T - batch.mean(1)).T.numpy()]),
+        (check.repeatable, [UnorderedLoader([1], num_workers=2, in_order=True)]),
+        (check.guesses, [{**causes("BCDEFG"), "a": " Too few-Workers "}]),
+        (check.worker_seed, [lambda info: np.array([info.seed, info.id])]),
+    ],
+)
+def test_a_right_answer_is_ticked_in_any_form(judge, answer, capsys):
+    judge(*answer)
+    assert "✓ " in capsys.readouterr().out
+
+
+def test_an_answer_may_be_passed_by_name(capsys):
+    check.balanced(labels=LABELS, weights=[1, 1, 1, 3])
+    assert "✓ " in capsys.readouterr().out
+
+
+def test_samples_that_no_rank_gets_are_drawn_as_gaps(capsys):
+    check.exact_evaluation(lambda rank: [rank], range(9))
+    assert "5 gaps" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("letters", ["ABCDEFG", "ABCDEFGHI"])
