@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Some pinned versions need Python 3.11. On 3.10, only torch is pinned.
 PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 
-.PHONY: lab check test lint notebooks
+.PHONY: lab check test lint notebooks site
 
 lab: $(READY)
 	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS) \
@@ -27,6 +27,10 @@ lint: $(READY)
 
 notebooks: $(READY)
 	$(BIN)/python tools/refresh.py $(ARGS)
+
+site: $(READY)
+	rm -rf build/site
+	$(BIN)/python tools/build_site.py build/site
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -9,13 +9,24 @@ from typing import Any
 
 import nbformat
 from nbclient import NotebookClient
+from repository import ADDRESS, install_cell
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
+def stamp(notebook: nbformat.NotebookNode) -> None:
+    """Make the first code cell the one that installs dlviz."""
+    cells = [cell for cell in notebook.cells if "install" not in cell.metadata.get("tags", [])]
+    first = [cell.cell_type for cell in cells].index("code")
+    options = {"id": "install", "metadata": {"tags": ["install"]}}
+    cells.insert(first, nbformat.v4.new_code_cell(install_cell(ADDRESS), **options))
+    notebook.cells = cells
+
+
 def refresh(path: Path) -> None:
     notebook, start = nbformat.read(path, 4), time.perf_counter()
+    stamp(notebook)
     if is_first := path.name.startswith("00"):  # the animation at its top comes from its own run
         save = 'animate({"DataLoader": before, "UnorderedLoader": after}).save'
         notebook.cells.append(
@@ -30,7 +41,7 @@ def refresh(path: Path) -> None:
     notebook.metadata.language_info = {"name": "python"}
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET, None)  # so that a viewer shows the picture
+            output.get("data", {}).pop(WIDGET, None)  # a widget needs its kernel
     nbformat.write(notebook, path)
     print(f"{path.name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size // 1000} kB")
 
