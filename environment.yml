@@ -14,7 +14,7 @@ dependencies:
   - scikit-image>=0.22
   - tqdm>=4.60
   - anywidget>=0.9
-  - ipywidgets>=8.1
+  - ipywidgets>=7.7
   - jupyterlab>=4.2
   - pandas>=2
   - papermill>=2.6

@@ -61,7 +61,7 @@ def test_public_names_and_signatures():
 
 def test_conda_and_pip_list_the_same_packages():
     project = (ROOT / "pyproject.toml").read_text().partition("dev = [")[0]
-    for_pip = set(re.findall(r'"([\w-]+>=[\d.]+)"', project)) - {"torch>=2.11"}
+    for_pip = set(re.findall(r'"([\w-]+>=[\d.]+)"', project)) - {"torch>=2.6"}
     for_conda = (ROOT / "binder" / "environment.yml").read_text().replace("-base", "")
     assert set(re.findall(r"- (\S+>=\S+)", for_conda)) == for_pip
     assert (ROOT / "binder" / "environment.yml").samefile(ROOT / "environment.yml")
