@@ -53,7 +53,7 @@ def test_no_link_is_broken_and_nothing_comes_from_the_network(site):
 def test_a_reader_follows_a_symptom_predicts_and_plays_a_chart(site, browser):  # noqa: F811
     from playwright.sync_api import expect
 
-    with browser.new_context(offline=True) as context:
+    with browser.new_context(offline=True, reduced_motion="reduce") as context:  # no autoplay
         page, problems = context.new_page(), []
         page.on("pageerror", lambda error: problems.append(error))
         page.on("requestfailed", lambda request: problems.append(request.url))
