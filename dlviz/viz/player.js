@@ -212,7 +212,7 @@ function mount(el, json, autoplay) {
   for (const control of [play, scrub, speed, zoom]) {
     control.dataset.lmSuppressShortcuts = "true";
     control.addEventListener("click", () => control.focus());
-    control.onkeydown = (event) => event.key.startsWith("Arrow") && event.stopPropagation();
+    control.onkeydown = (event) => /^(Arrow|Home|End)/.test(event.key) && event.stopPropagation();
   }
 
   function paint() {
