@@ -14,7 +14,7 @@ import pytest
 from dlviz import animate, simulate
 from dlviz.report.report import Report
 from dlviz.timeline.record import headline
-from tests.helpers import PATIENCE, ROOT, environment, wait_until
+from tests.helpers import PATIENCE, environment, wait_until
 from tests.report.runs import MARKUP, ranks, with_markup
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -41,7 +41,7 @@ def browser():
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
     folder, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
-    shutil.copytree(ROOT / "notebooks", folder / "notebooks")
+    (folder / "notebooks").mkdir()
     names = "JUPYTER_DATA JUPYTER_RUNTIME JUPYTER_CONFIG JUPYTERLAB_SETTINGS JUPYTERLAB_WORKSPACES"
     private = {f"{name}_DIR": str(folder / "private") for name in names.split()}
     command = [
@@ -53,7 +53,6 @@ def server(browser, tmp_path_factory):
     ]
     settings = folder / "private" / "@jupyterlab"
     for plugin, values in {
-        "notebook-extension/tracker": {"windowingMode": "none"},
         "apputils-extension/notification": {"fetchNews": "false"},
         "apputils-extension/themes": {"adaptive-theme": True},
     }.items():
@@ -71,34 +70,66 @@ def server(browser, tmp_path_factory):
             process.terminate()
 
 
-@pytest.fixture
-def lab(browser, server):
-    from playwright.sync_api import expect
+LONG = "/data/" + "holiday photos/" * 12 + "cost $5 and $6.jpg"
+CELLS = {
+    "setup": f"""
+import time
+from dlviz import *
+from dlviz.lessons import live
+from dlviz.report.report import Report
+class Staged:
+    def __getitem__(self, key):
+        with stage({MARKUP!r}, path={MARKUP!r}, file={LONG!r}):
+            return time.sleep(0.2) or 0
+timeline = profile(UnorderedLoader(Staged(), sampler=[{MARKUP!r}]))
+stock = simulate([0.2, *[0.01] * 9] * 4, num_workers=2)
+def shards(ranks, name):
+    print(name)
+    return plot_shards([range(rank, 10, ranks) for rank in range(ranks)])
+""",
+    "stock": "animate(stock)",
+    "labelled": f"animate({{{MARKUP!r}: timeline}})",
+    "explore": "explore([0.5, *[0.01] * 39] * 3)",
+    "live": f"live(shards, ranks=(1, 4, 8), name=['first', {LONG!r}])",
+    "report": "Report({'': timeline})",
+}
+CONTEXT = "window.jupyterapp?.shell.currentWidget?.sessionContext"
 
+
+@pytest.fixture(scope="module")
+def lab(browser, server):
+    """A page in which `CELLS` have run. The last two tests that use it save and reopen it."""
+    import nbformat
+
+    cells = [nbformat.v4.new_code_cell(source) for source in CELLS.values()]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), server[0] / "mine.ipynb")
     page, errors = browser.new_page(viewport={"width": 1400, "height": 1000}), []
     page.set_default_timeout(1000 * PATIENCE)
     page.on("pageerror", lambda error: errors.append(error.stack))
-
-    def run(name, until):
-        """Open a notebook, and run it as far as the first cell that holds the text `until`."""
-        page.goto(server[1].format(name))
-        context = "window.jupyterapp?.shell.currentWidget?.sessionContext"
-        page.wait_for_function(f"{context}?.kernelDisplayStatus === 'idle'")
-        page.evaluate(
-            """until => {
-                const notebook = jupyterapp.shell.currentWidget.content;
-                const has = (cell) => cell.model.sharedModel.source.includes(until);
-                notebook.activeCellIndex = notebook.widgets.findIndex(has) + 1;
-                return jupyterapp.commands.execute("notebook:run-all-above");
-            }""",
-            until,
-        )
-        return page, expect
-
-    yield run
+    page.goto(server[1].format("mine.ipynb"))
+    page.wait_for_function(f"{CONTEXT}?.kernelDisplayStatus === 'idle'")
+    command(page, "notebook:run-all-cells")
+    yield page
     page.evaluate("jupyterapp.serviceManager.kernels.shutdownAll()")
     page.close()
     assert not [error for error in errors if "blob:" in error]  # anywidget loads ours from one
+
+
+def expect(locator):
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
+def command(page, name):
+    page.evaluate("async name => { await jupyterapp.commands.execute(name) }", name)
+
+
+def output(page, name):
+    cell = page.locator(".jp-CodeCell").nth(list(CELLS).index(name))
+    cell.scroll_into_view_if_needed()
+    return cell.locator(".jp-OutputArea")
 
 
 def pixels(canvas):
@@ -125,99 +156,114 @@ def ask_kernel(page, expression):
     return ast.literal_eval(reply)
 
 
-def test_the_lesson_plays_and_hover_names_the_right_sample(lab):
-    page, expect = lab("03_slow_samples.ipynb", until="stock = profile")
-    player = page.locator(".dlviz")
+def play_through(player):
     canvas, play, scrub = (player.locator(n) for n in ("canvas", ".dlviz-play", ".dlviz-scrub"))
-    canvas.scroll_into_view_if_needed()
-    expect(play).to_have_text("Pause")  # it plays by itself, once
-    scrub.press("Home")
+    scrub.fill("0")
     expect(play).to_have_text("Play")
     empty = pixels(canvas)
     player.locator(".dlviz-speed").select_option("1")
     play.click()
     expect(scrub).to_have_value("1")
-    assert (full := pixels(canvas)) != empty
+    assert pixels(canvas) != empty
 
+
+def test_an_animation_plays_and_hover_names_the_right_sample(lab):
+    play_through(player := output(lab, "stock"))
+    canvas = player.locator("canvas")
     facts = "stock.to_frame()[['index', 'worker', 'start', 'seconds']].to_numpy().tolist()"
-    loads, duration = ask_kernel(page, f"{facts}, stock.duration")
-    width = canvas.bounding_box()["width"] - LEFT - RIGHT
-    for index, worker, start, seconds in [load for load in loads if load[0] in (0, 500, 990)]:
+    loads, duration = ask_kernel(lab, f"{facts}, stock.duration")
+    full, width = pixels(canvas), canvas.bounding_box()["width"] - LEFT - RIGHT
+    for index, worker, start, seconds in [load for load in loads if load[0] in (0, 10, 30)]:
         x = LEFT + (start + seconds / 2) / duration * width
         canvas.hover(position={"x": x, "y": TITLE + ROW * (worker + 0.5)})
         expect(player.locator(".dlviz-tip")).to_have_text(re.compile(rf"^index {index:.0f}\s+slow"))
-
-    player.locator(".dlviz-zoom").press("End")
+    player.locator(".dlviz-zoom").fill("12")
     assert pixels(canvas) != full
 
 
-CELL = f"""
-import time
-from dlviz import *
-class Staged:
-    def __getitem__(self, key):
-        with stage({MARKUP!r}, path={MARKUP!r}):
-            return time.sleep(0.5) or 0
-timeline = profile(UnorderedLoader(Staged(), sampler=[{MARKUP!r}]))
-display(animate({{{MARKUP!r}: timeline}}), explore([0.5, *[0.01] * 49] * 8))
-"""
+def test_arrow_keys_step_through_time_after_a_click(lab):
+    (scrub := output(lab, "labelled").locator(".dlviz-scrub")).click()
+    for key, sign in ("ArrowLeft", -1), ("ArrowLeft", -1), ("ArrowUp", 1), ("ArrowRight", 1):
+        before = float(scrub.input_value())
+        lab.keyboard.press(key)
+        assert sign * (float(scrub.input_value()) - before) > 0
 
 
-def test_controls_move_the_chart_in_both_themes_and_labels_stay_text(lab, server):
-    import nbformat
+def test_names_stay_whole_and_stay_text(lab):
+    player = output(lab, "labelled")
+    player.locator(".dlviz-scrub").fill("1")
+    player.locator("canvas").hover(position={"x": 500, "y": TITLE + ROW / 2})
+    expect(player.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
+    expect(player.locator(".dlviz-tip")).to_contain_text(f"file = {LONG}")
+    assert player.locator("img, mjx-container").count() == 0
 
-    cells = [nbformat.v4.new_code_cell(source) for source in (CELL, "")]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), server[0] / "mine.ipynb")
-    page, expect = lab("mine.ipynb", until="explore")
-    labelled, explored = page.locator(".dlviz").first, page.locator(".dlviz canvas").nth(1)
-    scrub = labelled.locator(".dlviz-scrub")
-    scrub.press("Home")
-    for key in "ArrowUp", "ArrowRight":  # JupyterLab has shortcuts for the arrows
-        before = scrub.input_value()
-        scrub.press(key)
-        expect(scrub).not_to_have_value(before)
-    scrub.press("End")
-    labelled.locator("canvas").hover(position={"x": 500, "y": TITLE + ROW / 2})
-    expect(labelled.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
-    assert page.locator(".dlviz img").count() == 0
+
+def test_controls_move_the_chart_in_both_themes(lab):
+    area = output(lab, "explore")
+    canvas = area.locator("canvas")
 
     def ink():
         """Return how light the text at the chart's left is."""
         script = "canvas => [...canvas.getContext('2d').getImageData(0, 0, 80, 60).data]"
-        data = explored.evaluate(script)
+        data = canvas.evaluate(script)
         return max(red for red, alpha in zip(data[::4], data[3::4], strict=True) if alpha > 100)
 
-    for theme, workers, loader in ("light", 5, "UnorderedLoader"), ("dark", 6, "DataLoader"):
-        page.emulate_media(color_scheme=theme)
-        expect(page.locator("body")).to_have_attribute(
-            "data-jp-theme-name", re.compile(theme, re.I)
-        )
-        slide(control(page, "workers"), "ArrowRight")
-        control(page, "loader").locator("select").select_option(loader)
+    for theme, workers, loader in ("dark", 5, "UnorderedLoader"), ("light", 6, "DataLoader"):
+        lab.emulate_media(color_scheme=theme)
+        expect(lab.locator("body")).to_have_attribute("data-jp-theme-name", re.compile(theme, re.I))
+        slide(control(lab, "workers"), "ArrowRight")
+        control(lab, "loader").locator("select").select_option(loader)
         settings = {"num_workers": workers, "batch_size": 4}
         kind = "torch" if loader == "DataLoader" else "dlviz"
-        right = headline(simulate([0.5, *[0.01] * 49] * 8, loader=kind, **settings))
-        expect(explored).to_have_attribute("aria-label", f"{loader} (simulated) {right}")
-        expect(page.get_by_text("Simulated, 400 samples")).to_contain_text(right)
+        right = headline(simulate([0.5, *[0.01] * 39] * 3, loader=kind, **settings))
+        expect(canvas).to_have_attribute("aria-label", f"{loader} (simulated) {right}")
+        expect(area.locator(".widget-html")).to_contain_text(right)
         wait_until(lambda theme=theme: (ink() > 128) == (theme == "dark"))
+    expect(area.get_by_text("run the notebook again")).to_be_hidden()
 
 
-def test_a_report_in_a_notebook_plays_with_no_kernel(lab, server):
-    import nbformat
-    from nbformat.sign import NotebookNotary
+def test_live_calls_its_function_again(lab):
+    text = output(lab, "live").locator(".widget-html pre")
+    expect(text).to_contain_text("per rank 3, 3, 2, 2")
+    slide(control(lab, "ranks"), "ArrowLeft")
+    control(lab, "name").locator("select").select_option(LONG)
+    expect(text).to_contain_text("per rank 4, 3, 3")
+    expect(text).to_contain_text(LONG)
 
-    html = Report({"": with_markup()})._repr_html_()
-    output = nbformat.v4.new_output("display_data", {"text/html": html})
-    cell = nbformat.v4.new_code_cell("# saved", outputs=[output])
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    notebook = nbformat.v4.new_notebook(cells=[cell], metadata=kernel)
-    nbformat.write(notebook, server[0] / "saved.ipynb")
-    NotebookNotary(data_dir=str(server[0].parent / "private")).sign(notebook)  # trusts it
-    page, expect = lab("saved.ipynb", until="in no cell, so none is run")
-    page.locator(".dlviz-scrub").press("End")
-    page.locator(".dlviz canvas").hover(position={"x": 300, "y": TITLE + ROW / 2})
-    expect(page.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
+
+def test_nothing_is_clipped_in_a_narrow_window(lab):
+    lab.set_viewport_size({"width": 720, "height": 1000})
+    clipped = """area => [...area.querySelectorAll(".jp-OutputArea-output, .widget-box, pre")]
+        .filter((each) => each.scrollWidth > each.clientWidth + 1).length"""
+    for name in "stock", "explore", "live":
+        wait_until(lambda name=name: output(lab, name).evaluate(clipped) == 0)
+    lab.set_viewport_size({"width": 1400, "height": 1000})
+
+
+def test_a_saved_notebook_reopens_with_no_kernel(lab):
+    command(lab, "docmanager:save")
+    lab.evaluate(f"{CONTEXT}.shutdown()")
+    lab.reload()
+    play_through(output(lab, "stock"))
+    report = output(lab, "report")
+    report.locator(".dlviz-scrub").fill("1")
+    report.locator("canvas").hover(position={"x": 500, "y": TITLE + ROW / 2})
+    expect(report.locator(".dlviz-tip")).to_contain_text(f"path = {MARKUP}")
+    for name in "explore", "live":
+        area = output(lab, name)
+        expect(area.locator("img")).to_be_visible()
+        expect(area.get_by_text("run the notebook again")).to_be_visible()
+        expect(error := area.get_by_text("model not found")).to_be_attached()
+        expect(error).to_be_hidden()
+
+
+def test_an_untrusted_notebook_shows_pictures(lab, server):
+    saved = (server[0] / "mine.ipynb").read_text()
+    (server[0] / "theirs.ipynb").write_text(saved.replace("import time", "import os, time"))
+    lab.goto(server[1].format("theirs.ipynb"))
+    for name in "stock", "explore", "live":
+        expect(output(lab, name).locator("img")).to_be_visible()
+        expect(output(lab, name)).not_to_contain_text("widget")
 
 
 @pytest.fixture
@@ -235,8 +281,6 @@ def offline(browser):
 
 @pytest.mark.parametrize("make", [Report, animate])
 def test_a_saved_page_plays_and_hovers_offline(offline, make, tmp_path):
-    from playwright.sync_api import expect
-
     make({MARKUP: with_markup()}).save(tmp_path / "run.html")
     page = offline(tmp_path / "run.html")
     canvas, scrub = page.locator("canvas"), page.locator(".dlviz-scrub")
@@ -263,22 +307,3 @@ def test_headlines_wrap_on_a_narrow_screen(offline, tmp_path):
         height = 2 * (TITLE + 16 * (lines - 1) + 3 * ROW) + 24
         wait_until(lambda height=height: page.locator("canvas").bounding_box()["height"] == height)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def test_the_sampler_sliders(lab):
-    page, expect = lab("01_subset_across_gpus.ipynb", until="live(shards")
-    counts = page.locator(".widget-html pre")
-    expect(counts).to_contain_text("2 duplicates, 0 gaps; per rank 3, 3, 3, 3")
-    slide(control(page, "ranks"), "ArrowLeft")
-    control(page, "remainder").locator("select").select_option("drop_last=True")
-    expect(counts).to_contain_text("0 duplicates, 1 gap; per rank 3, 3, 3")
-
-
-def test_the_widget_that_asks_the_real_dataloader(lab):
-    page, expect = lab("02_batch_of_indices.ipynb", until="live(experiment")
-    answer = page.locator(".widget-html pre")
-    expect(answer).to_contain_text("table[4], table[0], table[2]")
-    control(page, "passed_as").locator("select").select_option("sampler")
-    expect(answer).to_contain_text("shape: (1, 3, 2)")
-    control(page, "batch_size").locator("select").select_option("None")
-    expect(answer).to_contain_text("calls: table[[4, 0, 2]] shape: (3, 2)")
