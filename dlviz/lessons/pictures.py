@@ -20,7 +20,8 @@ def live(function: Callable[..., Figure | None], **controls: Any) -> Any:
 
     from ..viz.sliders import Sliders
 
-    text, picture = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "width": "922px"})
+    text = widgets.HTML()
+    picture = widgets.Image(layout={"max_width": "100%", "width": "922px", "margin": "0"})
 
     class Live(Sliders):
         """The controls and their output, with a still picture for viewers with no kernel."""
