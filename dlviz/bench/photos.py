@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from .._common.text import printable
 from ..events import stage
 from .errors import WorkloadError
 
@@ -78,6 +81,17 @@ def find_photos(folder: Path) -> list[str]:
     return sorted(names)
 
 
+@contextlib.contextmanager
+def open_photo(folder: Path, name: str) -> Iterator[Image.Image]:
+    """Open an image. Unlike Pillow's, an error while it is decoded names the file."""
+    try:
+        with Image.open(folder / name) as file:
+            yield file
+    except Exception as error:
+        message = f"Cannot read the image {name} ({error}). Fix or remove it."
+        raise OSError(printable(message)) from error
+
+
 class Photos:
     """A dataset that decodes and resizes image files."""
 
@@ -89,11 +103,8 @@ class Photos:
 
     def __getitem__(self, index: int) -> tuple[int, torch.Tensor]:
         name = self.names[index]
-        try:
-            with stage("decode", path=name), Image.open(self.folder / name) as file:
-                photo = file.convert("RGB")
-        except Exception as error:
-            raise OSError(f"Cannot read the image {name} ({error}). Fix or remove it.") from error
+        with stage("decode", path=name), open_photo(self.folder, name) as file:
+            photo = file.convert("RGB")
         with stage("resize"):
             photo = photo.resize((self.side, self.side))
         return index, torch.from_numpy(np.array(photo)).permute(2, 0, 1)
