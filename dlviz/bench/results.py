@@ -9,6 +9,7 @@ import json
 import math
 import os
 import platform
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -77,6 +78,9 @@ class Results:
     runs: list[dict[str, Any]] = field(default_factory=list)  # round 0 is the warm-up
     complete: bool = False
 
+    def __post_init__(self) -> None:
+        self.file_name = ""  # that it was loaded from, which is not stored
+
     @classmethod
     def begin(cls, plan: Plan, info: WorkloadInfo) -> Results:
         hardware = {
@@ -140,9 +144,17 @@ class Results:
         try:
             check_fields({"version": version}, {"version": ([int], 1, VERSION)})
             _check(whole)
-            return cls(**whole)
+            results = cls(**whole)
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}. Copy it again, or rerun.") from None
+        results.file_name = Path(path).name
+        return results
+
+    @staticmethod
+    def find(folder: str | os.PathLike[str]) -> list[Path]:
+        """List a folder's JSON files, with those that `save` moved aside, such as run.json.1."""
+        paths = Path(folder).expanduser().iterdir()
+        return sorted(p for p in paths if re.fullmatch(r"[^.].*\.json(\.\d+)?", p.name, re.I))
 
     @property
     def title(self) -> str:
