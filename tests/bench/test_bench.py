@@ -269,7 +269,7 @@ def test_version_1_keeps_opening():
         ("dlviz", 0.28),
     ]
     figure = plot_throughput(results, results)
-    assert png(figure) and figure.axes[1].get_title("left").startswith("forum on CPU")
+    assert png(figure) and figure.axes[1].get_title("left").startswith("2. forum on CPU")
 
 
 @pytest.mark.parametrize(
