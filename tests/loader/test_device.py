@@ -170,7 +170,7 @@ def test_several_threads_pin_at_once(monkeypatch):
     monkeypatch.setattr("torch.accelerator.current_device_index", lambda: 0)
     monkeypatch.setattr("torch.accelerator.set_device_index", lambda _: None)
     both = threading.Barrier(2, timeout=PATIENCE)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: (both.wait(), tensor)[1])
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: (both.wait(), tensor)[1])
     batches = iter(UnorderedLoader(images(2), num_workers=2, pin_memory=True))
     # Hold both back until they are ready, since the loop would otherwise wait for the first.
     monkeypatch.setattr(
