@@ -10,7 +10,6 @@ from ..diagnosis.audit import audit
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.finding import Finding as Diagnosed
 from ..timeline.record import Timeline
-from ..timeline.tables import lengths
 
 NO_PROBLEM = ("training_step", "too_short")  # causes that come after all others, in this order
 
@@ -87,7 +86,7 @@ def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
         nothing = "This loader delivered no batch.", "Let the run go on for longer."
         return Loader(label, ranks, [Finding("too_short", label, *nothing, 1.0, 0.0)], [])
     wrong, slow, unchecked = examine(used)
-    seconds = max(map(_own_seconds, used.values()))
+    seconds = max(each.duration for each in used.values())
     findings = []
     for each in [*wrong, *slow]:
         gain = float(each.gain)
@@ -102,13 +101,6 @@ def _loader(label: str, ranks: dict[int, Timeline]) -> Loader:
 
 def with_batches(ranks: Mapping[int, Timeline]) -> dict[int, Timeline]:
     return {rank: each for rank, each in ranks.items() if len(each._tables.batches)}
-
-
-def _own_seconds(timeline: Timeline) -> float:
-    """Time inside another loader is not this one's to save."""
-    tables = timeline._tables
-    away = lengths(tables.batches, "away_start", "away_end").sum()
-    return float(lengths(tables.epochs).sum() - away)
 
 
 def _gaps(ranks: dict[int, Timeline]) -> list[str]:

@@ -48,7 +48,8 @@ def _duplicates_across_ranks(epochs: list[Epoch]) -> tuple[str, str] | None:
         )
     return evidence, (
         f"{settings.sampler} does not split the data among the ranks. Pass "
-        "sampler=dlviz.DistributedSubsetSampler(indices), or wrap it in DistributedSamplerWrapper."
+        "sampler=dlviz.DistributedSubsetSampler(indices), or wrap it in "
+        "dlviz.DistributedSamplerWrapper."
     )
 
 

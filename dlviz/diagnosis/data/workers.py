@@ -26,6 +26,8 @@ def reused_buffer(ranks: Ranks) -> tuple[str, str] | None:
                 "Return a new object for each sample: make the buffer inside __getitem__ or the "
                 "loop of __iter__, or return a .clone() or .copy() of it.",
             )
+    if ranks.settings.threads > 1:
+        raise NotChecked("With threads, samples are not compared before collation.")
     if not any(len(tables.fingerprints) for tables in ranks.tables.values()):
         raise NotChecked("The samples come in whole batches, or are objects that cannot be hashed.")
     return None
