@@ -28,7 +28,7 @@ def refresh(path: Path) -> None:
     notebook, start = nbformat.read(path, 4), time.perf_counter()
     stamp(notebook)
     if is_first := path.name.startswith("00"):  # the animation at its top comes from its own run
-        save = 'animate({"DataLoader": before, "UnorderedLoader": after}).save'
+        save = 'import dlviz; dlviz.animate({"DataLoader": before, "UnorderedLoader": after}).save'
         notebook.cells.append(
             nbformat.v4.new_code_cell(f"{save}({str(NOTEBOOKS / 'stall.gif')!r})")
         )
@@ -42,6 +42,8 @@ def refresh(path: Path) -> None:
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
             output.get("data", {}).pop(WIDGET, None)  # a widget needs its kernel
+        if "outputs" in cell:
+            cell.outputs = [each for each in cell.outputs if each.get("data", True)]
     nbformat.write(notebook, path)
     print(f"{path.name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size // 1000} kB")
 
