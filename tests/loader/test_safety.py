@@ -234,8 +234,9 @@ def test_a_skipped_sample_is_named_both_ways():
 
 def test_a_small_limit_on_address_space_is_enough():
     script = """if True:
-        import resource, psutil, dlviz
+        import resource, psutil
+        from dlviz import UnorderedLoader  # torch is loaded here, before the limit is set
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
-        print(len(list(dlviz.UnorderedLoader(range(8), num_workers=2))))
+        print(len(list(UnorderedLoader(range(8), num_workers=2))))
     """
     assert python("-c", script).stdout == "8\n"
