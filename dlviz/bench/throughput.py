@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -55,7 +56,8 @@ def plot_throughput(*results: Results) -> Figure:
         ax.set_title(title, loc="left", size=10, **text_style(title))
         ax.spines[["top", "right"]].set_visible(False)
     labels = [shorten(drawable(name), 40) for name in lines]
-    legend = figure.legend([*lines.values()], labels, loc="outside right center", frameon=False)
+    handles: Any = lines.values()  # containers, which the stubs do not accept as handles
+    legend = figure.legend(handles, labels, loc="outside right center", frameon=False)
     for text in legend.get_texts():
         text.set(**text_style(*labels))
     return figure
