@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
+from .._common.frames import CELL
 from .._common.text import printable
 from .tables import Tables, is_slow, lengths
-
-# What IPython's kernel and its terminal give as the file name of a cell
-CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 
 
 @dataclass(frozen=True)

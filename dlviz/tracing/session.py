@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._common.datasets import under_subsets
-from .._common.frames import is_library
+from .._common.frames import CELL, is_library
 from ..timeline.record import Timeline
 from ..timeline.recorder import MAX_BYTES
 from . import hooks
@@ -93,8 +93,7 @@ def _users_line(loader: Any) -> str:
     for frame, line in traceback.walk_stack(sys._getframe()):
         path, is_method = frame.f_code.co_filename, frame.f_code.co_varnames[:1] == ("self",)
         if not (is_library(path) or (is_method and frame.f_locals.get("self") is loader)):
-            is_cell = "ipykernel_" in path or path.startswith("<ipython")
-            return f"cell, line {line}" if is_cell else f"{os.path.basename(path)}:{line}"
+            return f"cell, line {line}" if CELL.search(path) else f"{os.path.basename(path)}:{line}"
     return "a library"
 
 
